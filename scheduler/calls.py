@@ -1,0 +1,311 @@
+"""The life of a call, from its submission to its one answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from .catalog import Catalog
+from .effects import Status
+from .events import Cancelled, Outcome, OwnerGone, Submitted
+from .limits import size_text
+from .queues import Call, Queue
+from .specs import DEFAULT_PRIORITY, Conflict, Refused, Route
+from .state import Execution, Instance, Leg, Stage, World
+
+
+class Calls:
+    def __init__(
+        self, world: World, catalog: Catalog, abandon: Callable[[Execution, bool], None]
+    ) -> None:
+        self._world = world
+        self._catalog = catalog
+        self._abandon = abandon
+
+    def submit(self, event: Submitted) -> None:
+        world, owner = self._world, event.owner
+        try:
+            leg = self._catalog.first_leg(self._resolve(event.target))
+        except Refused as refusal:
+            status = Status.INVALID if isinstance(refusal, Conflict) else Status.REFUSED
+            return self._turn_away(event, status, str(refusal))
+        for stage in leg.route:
+            if stage.failure is not None:
+                if world.now < stage.failed_at + world.settings.load_retry_s:
+                    return self._turn_away(event, Status.RAISED, stage.failure)
+                forgive(stage)
+        for stage in leg.route:
+            stage.calls += len(event.items)
+            stage.used_at = world.now
+        mine = world.calls.setdefault(owner, {})
+        priority, affinity, select = event.priority, event.affinity, event.select
+        for number, cargo, size, form in event.items:
+            call = Call(owner, number, cargo, size, form, leg, priority, affinity, select)
+            if number in mine:
+                self.cancel(Cancelled(owner, (number,)))
+            mine[number] = call
+            if event.timeout_s is not None:
+                when = world.now + event.timeout_s
+                call.deadline = world.timers.add(when, self._expire, (call, event.timeout_s))
+            self._enter(call)
+        world.touch(leg.stage)
+        return None
+
+    def cancel(self, event: Cancelled) -> None:
+        mine = self._world.calls.get(event.owner, {})
+        for call in [mine[number] for number in event.calls if number in mine]:
+            self.withdraw(call, Status.CANCELLED, "The call was cancelled.", insist=True)
+
+    def forget_owner(self, event: OwnerGone) -> None:
+        for call in list(self._world.calls.get(event.owner, {}).values()):
+            self.withdraw(call, Status.CANCELLED, "The caller has gone.")
+        self._world.calls.pop(event.owner, None)
+
+    def withdraw(self, call: Call, status: int, text: str, insist: bool = False) -> None:
+        """Answer a call with an error now, wherever it is."""
+        if call.settled:
+            return
+        execution = call.execution
+        self._world.touch(call.leg.stage)
+        if call.queue is not None:
+            call.queue.remove(call)
+            self._left(call)
+        self._settle(call, status, text)
+        if execution is not None:
+            self._abandon(execution, insist)
+
+    def fail_all(self, stage: Stage, text: str) -> None:
+        for call in stage.queue.calls() + stage.unplaced.calls():
+            self.withdraw(call, Status.RAISED, text)
+
+    def started(self, calls: Sequence[Call]) -> None:
+        """Calls that were taken from one queue have begun to run."""
+        calls = [call for call in calls if call.queue is not None]
+        if calls and (queue := calls[0].queue) is not None:
+            queue.release(calls)
+            for call in calls:
+                if call.leg.previous or call.queue_deadline or call.affinity is not None:
+                    self._left(call)
+
+    def finished(self, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> None:
+        skipped = []
+        for call, (status, cargo, size, form) in zip(calls, outcomes, strict=True):
+            call.execution = None
+            if call.settled:
+                continue
+            if status == Status.SKIPPED:
+                skipped.append(call)
+            elif status or call.leg.next is None:
+                self._settle(call, status, cargo)
+            else:
+                call.leg.stage.stats.succeeded += 1
+                call.leg, call.cargo, call.size, call.form = call.leg.next, cargo, size, form
+                call.deaths = 0
+                self._enter(call)
+                self._world.touch(call.leg.stage)
+        self.give_back(skipped)
+
+    def give_back(self, calls: Sequence[Call]) -> None:
+        """Return calls to the front of their queue, through no fault of theirs."""
+        for call in reversed(calls):
+            call.execution = None
+            stage = call.leg.stage
+            if call.settled:
+                continue
+            if call.queue is not None:
+                call.queue.stand(call, front=True)
+            else:
+                stage.queue.admit(call, front=True)
+                self._arrived(call)
+            self._world.touch(stage)
+
+    def crashed(self, calls: Sequence[Call], cause: str, blame: bool) -> None:
+        """The runner of these calls died. Halve a batch until the culprit is alone."""
+        world = self._world
+        halves: tuple[Hashable, Hashable] = (("half", next(world.ids)), ("half", next(world.ids)))
+        for position, call in enumerate(calls):
+            call.execution = None
+            subject = f"Stage {call.leg.stage.spec.name!r}"
+            if call.affinity is not None:
+                self._mourn(call, cause)
+            elif blame and len(calls) > 1:
+                call.form = halves[2 * position >= len(calls)]
+            elif blame:
+                call.deaths += 1
+                call.form = halves[0]
+                if call.deaths >= world.settings.max_deaths:
+                    self.withdraw(call, Status.CRASHED, crash_text(subject, call.deaths, cause))
+        self.give_back(calls)
+
+    def place_pins(self, stage: Stage) -> None:
+        """Pin the calls that waited for the stage's first instance."""
+        for call in stage.unplaced.calls():
+            stage.unplaced.remove(call)
+            self._left(call)
+            self._enter(call, accepted=True)
+
+    def unpin(self, instance: Instance, cause: str) -> None:
+        """The instance's state is gone: each of its affinities must hear so once."""
+        if instance.pins:
+            for stage in self._world.stages.values():  # a successor inherits pins
+                for affinity in [a for a, pin in stage.pins.items() if pin is instance]:
+                    stage.pins[affinity] = cause
+            instance.pins = 0
+        for call in instance.pinned.calls():
+            self._mourn(call, cause)
+
+    def _mourn(self, call: Call, cause: str) -> None:
+        stage = call.leg.stage
+        if call.settled or call.affinity is None:
+            return
+        if isinstance(stage.pins.get(call.affinity), str):
+            del stage.pins[call.affinity]
+        text = (
+            f"The instance of stage {stage.spec.name!r} that held affinity {call.affinity} is gone "
+            f"({cause}), and its state with it. The next call starts afresh."
+        )
+        self.withdraw(call, Status.CRASHED, text)
+
+    def _resolve(self, target: Route | str) -> Route:
+        if not isinstance(target, str):
+            return target
+        deployment = self._world.deployments.get(target)
+        route = deployment and (deployment.route or deployment.pending)
+        if not route:
+            names = ", ".join(sorted(self._world.deployments)) or "none"
+            raise Refused(f"No stage is deployed as {target!r}. Deployed: {names}.")
+        return route
+
+    def _turn_away(self, event: Submitted, status: int, text: str) -> None:
+        for item in event.items:
+            self._world.answer(event.owner, item[0], status, text)
+
+    def _enter(self, call: Call, accepted: bool = False) -> None:
+        """Queue a call for its current step."""
+        world, stage = self._world, call.leg.stage
+        if not accepted:
+            call.queued_at = world.now
+        if call.leg.previous is not None and stage.failure is not None:
+            return self._settle(call, Status.RAISED, stage.failure)
+        if call.affinity is None:
+            queue = stage.queue
+            call.level, call.turn = call.priority, call.owner
+            if not stage.spec.batching.by_form:
+                call.form = 0
+        else:
+            pinned = self._pinned_queue(call, call.affinity)
+            if pinned is None:
+                return None
+            queue = pinned
+            call.level, call.turn, call.form = DEFAULT_PRIORITY, None, 0  # order of arrival
+        if accepted or call.leg.previous is not None:
+            queue.admit(call)  # `Leg.full` is what bounds the later steps
+        elif not queue.offer(call):
+            return self._settle(call, Status.FULL, _full_text(stage, queue))
+        if call.leg.previous or call.affinity is not None or queue.policy.timeout_s is not None:
+            self._arrived(call)
+        return None
+
+    def _pinned_queue(self, call: Call, affinity: str) -> Queue | None:
+        world, stage = self._world, call.leg.stage
+        pin = stage.pins.get(affinity)
+        if isinstance(pin, str):
+            self._mourn(call, pin)
+            return None
+        if pin is None:
+            if len(stage.instances) == stage.loading:
+                return stage.unplaced
+            pin = stage.pins[affinity] = min(stage.instances, key=lambda each: each.pins)
+            pin.pins += 1
+            if len(stage.pins) > world.settings.max_affinities:
+                oldest = stage.pins.popitem(last=False)[1]
+                if not isinstance(oldest, str):
+                    oldest.pins -= 1
+        stage.pins.move_to_end(affinity)
+        pin.pinned_at = world.now
+        world.dirty_nodes[pin.seat.node] = None
+        return pin.pinned
+
+    def _arrived(self, call: Call) -> None:
+        world, leg = self._world, call.leg
+        if leg.previous is not None:
+            leg.rows += 1
+            leg.bytes += call.size
+        if call.affinity is not None:
+            leg.stage.pinned += 1
+        timeout_s = leg.stage.spec.queue.timeout_s
+        if timeout_s is not None and call.level == int(call.level):
+            when = call.queued_at + timeout_s
+            call.queue_deadline = world.timers.add(when, self._overstay, call)
+
+    def _left(self, call: Call) -> None:
+        leg = call.leg
+        self._world.timers.cancel(call.queue_deadline)
+        call.queue_deadline = None
+        if call.affinity is not None:
+            leg.stage.pinned -= 1
+        if leg.previous is not None:
+            leg.rows -= 1
+            leg.bytes -= call.size
+            self._world.touch(leg.previous.stage)
+
+    def _settle(self, call: Call, status: int, cargo: object) -> None:
+        world, leg = self._world, call.leg
+        call.settled = True
+        if call.execution is None:
+            call.cargo = None  # a runner may still be reading it otherwise
+        if call.deadline is not None:
+            world.timers.cancel(call.deadline)
+        del world.calls[call.owner][call.id]
+        for stage in leg.route:
+            stage.calls -= 1
+        if not status:
+            leg.stage.stats.succeeded += 1
+        elif status not in (Status.LOST, Status.CANCELLED):
+            leg.stage.stats.failed += 1
+        if status in (Status.RAISED, Status.CRASHED) and len(leg.route) > 1:
+            cargo = f"{step_text(leg)}{cargo}"
+        world.answer(call.owner, call.id, status, cargo)
+
+    def _expire(self, subject: tuple[Call, float]) -> None:
+        call, timeout_s = subject
+        running = call.execution is not None and call.execution.started_at is not None
+        text = (
+            f"The call timed out after {timeout_s:g} s, {'running' if running else 'queued'} "
+            f"at stage {call.leg.stage.spec.name!r}."
+        )
+        self.withdraw(call, Status.TIMEOUT, text)
+
+    def _overstay(self, call: Call) -> None:
+        spec = call.leg.stage.spec
+        if not spec.queue.delay_on_timeout:
+            text = f"The call waited {spec.queue.timeout_s:g} s in the queue of stage {spec.name!r}"
+            self.withdraw(call, Status.TIMEOUT, text + ", which is that queue's timeout.")
+        elif call.queue is not None and call.affinity is None:
+            call.queue.delay(call)
+
+
+def forgive(stage: Stage) -> None:
+    """Let a stage that failed to load try again: its user may have repaired the cause."""
+    stage.failure = None
+    stage.load_deaths = 0
+    stage.barred.clear()
+
+
+def crash_text(subject: str, deaths: int, cause: str) -> str:
+    return f"{subject} died {deaths} times while running this item alone. The last time, {cause}."
+
+
+def step_text(leg: Leg) -> str:
+    position, earlier = 1, leg.previous
+    while earlier is not None:
+        position, earlier = position + 1, earlier.previous
+    return f"Step {position} of {len(leg.route)}: "
+
+
+def _full_text(stage: Stage, queue: Queue) -> str:
+    policy = queue.policy
+    return (
+        f"The queue of stage {stage.spec.name!r} is full: it holds {queue.items} of "
+        f"{policy.max_items} items and {size_text(queue.bytes)} of {size_text(policy.max_bytes)}. "
+        'Send less, raise its limits, or use when_full="wait".'
+    )

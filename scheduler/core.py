@@ -1,0 +1,73 @@
+"""The scheduler's one door: events in, effects out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from . import events
+from .catalog import Catalog
+from .deployments import Deployments
+from .dispatch import Dispatch
+from .effects import Effect
+from .executions import Executions
+from .lifecycle import Lifecycle
+from .placement import Placement
+from .specs import Settings
+from .state import World
+
+
+class Scheduler:
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.world = world = World(settings or Settings())
+        self.catalog = catalog = Catalog(world)
+        executions = Executions(world, catalog)
+        calls, jobs = executions.calls, executions.jobs
+        self._dispatch = Dispatch(world, jobs, executions)
+        self._placement = Placement(world, catalog, executions, self._dispatch)
+        self._deployments = Deployments(world, catalog, self._placement)
+        lifecycle = Lifecycle(world, executions, self._placement, self._deployments)
+        self._handlers: dict[type[events.Event], Callable[[Any], object]] = {
+            events.NodeJoined: lifecycle.join,
+            events.NodeDraining: lifecycle.drain,
+            events.NodeLost: lifecycle.lose,
+            events.NodesForeseen: lifecycle.foresee,
+            events.InstanceLoaded: lifecycle.loaded,
+            events.LoadFailed: lifecycle.load_failed,
+            events.InstanceExited: lifecycle.exited,
+            events.Finished: executions.finish,
+            events.Submitted: calls.submit,
+            events.Cancelled: calls.cancel,
+            events.OwnerGone: calls.forget_owner,
+            events.Deployed: self._deployments.deploy,
+            events.Undeployed: self._deployments.undeploy,
+            events.Proposed: lambda event: catalog.admit(event.route),
+            events.JobStarted: jobs.start,
+            events.JobHeld: jobs.hold,
+            events.RowsLost: jobs.redo,
+            events.JobEnded: jobs.end,
+        }
+
+    def handle(self, event: events.Event, now: float) -> list[Effect]:
+        """Record an event. It starts no work: `plan` does, once for any number of events.
+
+        Raises `Refused` for a node, deployment or job that it cannot accept.
+        """
+        self.world.now = now
+        self._handlers[type(event)](event)
+        return self.world.take_effects()
+
+    def plan(self, now: float) -> list[Effect]:
+        world = self.world
+        world.now = now
+        world.timers.fire(now)
+        while True:
+            self._deployments.plan()
+            self._dispatch.plan()
+            self._placement.plan()
+            if not (world.dirty_nodes or world.dirty_stages):
+                return world.take_effects()
+
+    def next_deadline(self) -> float | None:
+        """When `plan` must run again even if nothing happens."""
+        return self.world.timers.next_deadline()

@@ -1,0 +1,244 @@
+"""Who runs next: contests for resources, turns, rates, and batches sent ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import attrs
+
+from .executions import Executions
+from .jobs import Jobs
+from .limits import Account
+from .queues import Batch
+from .state import Instance, Lane, Leg, Node, Seat, Stage, World
+
+
+@attrs.define
+class Bid:
+    """Work that an idle instance would start if it had its resources."""
+
+    instance: Instance
+    work: Batch | Leg
+    priority: float
+
+
+def _rank(bid: Bid) -> tuple[float, float, bool, float]:
+    seat = bid.instance.seat
+    lane = seat.lane
+    return bid.priority, -lane.credit - lane.weight, seat.gpu is None, -bid.instance.speed
+
+
+def priority_of(work: Batch | Leg) -> float:
+    if isinstance(work, Batch):
+        return int(work.level)
+    assert work.job is not None
+    return work.job.priority
+
+
+class Dispatch:
+    def __init__(self, world: World, jobs: Jobs, executions: Executions) -> None:
+        self._world = world
+        self._jobs = jobs
+        self._executions = executions
+        self._global_waiters: dict[Node, None] = {}
+
+    def plan(self) -> None:
+        world = self._world
+        if self._executions.freed_global:
+            self._executions.freed_global = False
+            world.dirty_nodes.update(self._global_waiters)
+        while world.dirty_nodes or world.dirty_stages:
+            while world.dirty_nodes:
+                self._contest(world.dirty_nodes.popitem()[0])
+            stages, world.dirty_stages = world.dirty_stages, {}
+            for stage in stages:
+                self._serve(stage)
+
+    def work(self, stage: Stage) -> Batch | Leg | None:
+        """What any instance of the stage could start now."""
+        if stage.rate_free_at > self._world.now:
+            if stage.queue.items or stage.steps or stage.pinned:
+                self._wake_at(stage, stage.rate_free_at)
+            return None
+        queue = stage.queue
+        batch = queue.ready(self._world.now)
+        if queue.ripe_at is not None:
+            self._wake_at(stage, queue.ripe_at)
+        leg = self._jobs.ready(stage) if stage.steps else None
+        if batch is None or leg is None:
+            return batch or leg
+        calls_first = (priority_of(batch), stage.job_turn) < (priority_of(leg), 0.5)
+        return batch if calls_first else leg
+
+    def _serve(self, stage: Stage) -> None:
+        """Offer the stage's work to its idle instances, then to its busy ones."""
+        world = self._world
+        work = self.work(stage)
+        for parked in stage.parked:
+            for _ in range(len(parked)):
+                if work is None or not parked:
+                    break
+                seat = next(iter(parked))
+                parked.move_to_end(seat)
+                self._contest(seat.node)
+                work = self.work(stage)
+        if work is not None:
+            world.feed(stage)
+            self._executions.make_way(stage, priority_of(work))
+            self._send_ahead(stage)
+            return
+        if stage.obstructing:
+            world.dirty_nodes.update(stage.obstructing)
+            stage.obstructing.clear()
+        if stage.ahead and any(stage.parked):
+            self._executions.recall(next(iter(stage.ahead)))  # an idle instance can have it
+        if stage.pinned or (stage.queue.items and not stage.instances):
+            world.feed(stage)
+
+    def _contest(self, node: Node) -> None:
+        """Start all that can start on a node, best bid first."""
+        nodes = [node]
+        if self._global_waiters and any(seat.is_global for seat in node.idle_seats):
+            nodes += [other for other in self._global_waiters if other is not node]
+        while True:
+            bids = [bid for each in nodes for bid in self._bids(each)]
+            if len(bids) > 1:
+                bids.sort(key=_rank)
+            winner = self._winner(bids)
+            if winner is None:
+                break
+            self._executions.start(winner.instance, winner.work, winner.priority)
+            if len(bids) > 1:
+                _settle_turns(winner, bids)
+        for each in nodes:
+            each.blocked.clear()
+            self._global_waiters.pop(each, None)
+        for bid in bids:
+            seat = bid.instance.seat
+            seat.parking.pop(seat, None)
+            seat.node.blocked.append(seat)
+            if seat.is_global:
+                self._global_waiters[seat.node] = None
+            self._executions.make_way_at(seat, bid.priority)
+
+    def _bids(self, node: Node) -> list[Bid]:
+        bids = []
+        for seat in node.idle_seats:
+            bid = self._bid(seat)
+            if bid is not None:
+                bids.append(bid)
+            else:
+                seat.parking[seat] = None
+                seat.reserves.clear()
+        return bids
+
+    def _bid(self, seat: Seat) -> Bid | None:
+        now, stage = self._world.now, seat.lane.stage
+        for instance in seat.idle:
+            if instance.pinned.items:
+                if stage.rate_free_at > now:
+                    self._wake_at(stage, stage.rate_free_at)
+                elif batch := instance.pinned.ready(now):
+                    return Bid(instance, batch, batch.line.first().priority)
+        work = self.work(stage)
+        if work is None:
+            return None
+        instance = seat.idle[-1]  # the warmest, which also lets the others time out
+        if isinstance(work, Leg) and (until := self._jobs.declines_until(instance, work)) > now:
+            self._wake_at(stage, until)
+            return None
+        return Bid(instance, work, priority_of(work))
+
+    def _winner(self, bids: list[Bid]) -> Bid | None:
+        """The best bid that fits beside what better bids have reserved.
+
+        A bid reserves only what it has been found to lack. So it keeps nobody from other
+        resources, and a flood of small demands cannot keep a large one waiting for ever.
+        """
+        reserved: dict[Account, int] = {}
+        reservers: list[Seat] = []
+        for bid in bids:
+            seat = bid.instance.seat
+            lacking = shortage(seat, reserved)
+            if lacking is None:
+                seat.reserves.clear()
+                return bid
+            if lacking in reserved:
+                for other in reservers:
+                    other.lane.stage.obstructing[seat.node] = None
+            if _attainable(seat):
+                seat.reserves[lacking] = None
+                reservers.append(seat)
+                for account, count in seat.demand:
+                    if account in seat.reserves:
+                        reserved[account] = reserved.get(account, 0) + count
+        return None
+
+    def _send_ahead(self, stage: Stage) -> None:
+        """Give busy instances a second batch, where that takes nothing from anybody."""
+        if stage.loading or stage.spec.rate is not None:
+            return
+        for _ in range(len(stage.single)):
+            work = self.work(stage)
+            if work is None or (isinstance(work, Batch) and work.rows < stage.spec.batching.size):
+                return  # a batch that can still grow stays here
+            instance, _ = stage.single.popitem()
+            if isinstance(work, Leg) and self._jobs.declines_until(instance, work):
+                continue
+            priority = priority_of(work)
+            if instance.executions[0].priority == priority and self._unrivalled(instance):
+                self._executions.start(instance, work, priority)
+
+    def _unrivalled(self, instance: Instance) -> bool:
+        seat = instance.seat
+        if instance.pinned.items or seat.node.slots.free < 0:
+            return False
+        if seat.is_global and self._global_waiters:
+            return False
+        # A GPU need not pause for its own stage's CPU instances.
+        return all(seat.gpu is not None and other.lane is seat.lane for other in seat.node.blocked)
+
+    def _wake_at(self, stage: Stage, when: float) -> None:
+        alarm = stage.alarm
+        if alarm is None or alarm[2] is None or when < alarm[0]:
+            self._world.timers.cancel(alarm)
+            stage.alarm = self._world.timers.add(when, self._wake, stage)
+
+    def _wake(self, stage: Stage) -> None:
+        self._world.touch(stage)
+        for instance in stage.instances:
+            if instance.pinned.items:
+                self._world.dirty_nodes[instance.seat.node] = None
+
+
+def shortage(seat: Seat, reserved: dict[Account, int]) -> Account | None:
+    """The first resource that keeps the seat waiting, if any."""
+    for account, count in seat.demand:
+        if account.free - (reserved.get(account, 0) if reserved else 0) < count:
+            return account
+    return None
+
+
+def _attainable(seat: Seat) -> bool:
+    """Whether waiting for executions to end could be enough."""
+    return all(account.capacity - account.withheld >= count for account, count in seat.demand)
+
+
+def _settle_turns(winner: Bid, bids: Iterable[Bid]) -> None:
+    """Each lane that the winner shut out is owed its own weight, and the winner owes the sum.
+
+    This is smooth weighted round robin. Credit arises only in a contest and sums to zero, so
+    history gives neither an old stage nor a newcomer an advantage.
+    """
+    seat = winner.instance.seat
+    taken = [account for account, _ in seat.demand]
+    losers: dict[Lane, None] = {}
+    for bid in bids:
+        rival = bid.instance.seat
+        if rival.lane is seat.lane or bid.priority != winner.priority:
+            continue
+        if shortage(rival, {}) in taken and _attainable(rival):
+            losers[rival.lane] = None
+    for lane in losers:
+        lane.credit += lane.weight
+        seat.lane.credit -= lane.weight

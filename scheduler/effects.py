@@ -1,0 +1,121 @@
+"""What to do: the scheduler's output."""
+
+from __future__ import annotations
+
+import enum
+from typing import TYPE_CHECKING
+
+import attrs
+
+from .specs import StageSpec
+
+if TYPE_CHECKING:
+    from .state import Execution
+
+
+class Status(enum.IntEnum):
+    """How a call or a span ended. The numbers are part of the wire protocol."""
+
+    OK = 0
+    RAISED = 1
+    LOST = 2  # a large input could not be read, so the sender should send it again
+    SKIPPED = 3  # taken back before it started
+    CRASHED = 4
+    TIMEOUT = 5
+    FULL = 6
+    REFUSED = 7
+    INVALID = 8
+    CANCELLED = 9
+
+
+class Effect:
+    __slots__ = ()
+
+
+@attrs.frozen
+class StartInstance(Effect):
+    instance: int
+    node: str
+    stage: StageSpec
+    gpu: int | None
+
+
+@attrs.frozen
+class StopInstance(Effect):
+    """End the runner at once. `InstanceExited` says when it is gone."""
+
+    instance: int
+    node: str
+
+
+@attrs.define
+class Execute(Effect):
+    execution: Execution
+
+
+@attrs.frozen
+class Recall(Effect):
+    """Skip this execution if it has not started; if it is a chunk, stop after this batch."""
+
+    instance: int
+    execution: int
+
+
+@attrs.define
+class Answers(Effect):
+    owner: int
+    answers: list[tuple[int, int, object]]  # (call, status, cargo or the error's text)
+
+
+@attrs.frozen
+class Produced(Effect):
+    """Rows of a job came out of its last step."""
+
+    job: str
+    start: int
+    stop: int
+    cargo: object
+    size: int
+
+
+@attrs.frozen
+class RowCrashed(Effect):
+    job: str
+    row: int
+    error: str
+
+
+@attrs.frozen
+class JobBroken(Effect):
+    """The job cannot go on, and the scheduler has dropped it."""
+
+    job: str
+    error: str
+
+
+@attrs.frozen
+class Serving(Effect):
+    """A deployment can serve, or with an error, never will."""
+
+    name: str
+    error: str | None = None
+
+
+@attrs.frozen
+class Withdrawn(Effect):
+    """An undeployed name has answered its last call."""
+
+    name: str
+
+
+@attrs.frozen
+class Drained(Effect):
+    node: str
+
+
+@attrs.frozen
+class Notice(Effect):
+    """Something that the users of a stage should hear, although their work goes on."""
+
+    stage: StageSpec
+    text: str

@@ -1,0 +1,147 @@
+"""What happened: the scheduler's input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from .specs import DEFAULT_PRIORITY, JOB_PRIORITY, NodeSpec, Route
+
+# (id, cargo, size in bytes, form). Cargo is opaque; equal forms may share a batch.
+# Tuples, because there is one for every call.
+Item = tuple[int, object, int, int]
+
+# (status, cargo, size in bytes, n): n is a call's form, or how many rows of a span were done.
+Outcome = tuple[int, object, int, int]
+
+
+class Event:
+    __slots__ = ()
+
+
+@attrs.frozen
+class NodeJoined(Event):
+    spec: NodeSpec
+
+
+@attrs.frozen
+class NodeDraining(Event):
+    """The node takes no more work, and what still runs after `grace_s` is handed back."""
+
+    node: str
+    grace_s: float = 1.0
+
+
+@attrs.frozen
+class NodeLost(Event):
+    node: str
+    cause: str = "its connection closed"
+
+
+@attrs.frozen
+class NodesForeseen(Event):
+    """`source`, such as a pool, could supply nodes like these."""
+
+    source: str
+    specs: tuple[NodeSpec, ...]
+
+
+@attrs.frozen
+class InstanceLoaded(Event):
+    instance: int
+
+
+@attrs.frozen
+class LoadFailed(Event):
+    instance: int
+    traceback: str
+
+
+@attrs.frozen
+class InstanceExited(Event):
+    instance: int
+    cause: str = "exited"
+
+
+@attrs.define
+class Finished(Event):
+    """A runner's report, with an outcome for each call or span that it was sent."""
+
+    instance: int
+    execution: int
+    outcomes: Sequence[Outcome]
+    seconds: float
+
+
+@attrs.define
+class Submitted(Event):
+    owner: int
+    target: Route | str  # text is a deployed name
+    items: Sequence[Item]
+    priority: int = DEFAULT_PRIORITY
+    timeout_s: float | None = None
+    affinity: str | None = None
+    select: tuple[str, ...] | None = None
+
+
+@attrs.frozen
+class Cancelled(Event):
+    owner: int
+    calls: Sequence[int]
+
+
+@attrs.frozen
+class OwnerGone(Event):
+    owner: int
+
+
+@attrs.frozen
+class Deployed(Event):
+    name: str
+    route: Route
+    replace: bool = False
+    restored: bool = False  # accepted by an earlier head, so it waits for nodes unrefused
+
+
+@attrs.frozen
+class Undeployed(Event):
+    name: str
+
+
+@attrs.frozen
+class Proposed(Event):
+    """Somebody means to run this route, and should hear now if it would be refused."""
+
+    route: Route
+
+
+@attrs.frozen
+class JobStarted(Event):
+    job: str
+    route: Route
+    ranges: Sequence[tuple[int, int]]  # the rows still to do
+    priority: int = JOB_PRIORITY
+    restored: bool = False
+
+
+@attrs.frozen
+class JobHeld(Event):
+    """The job starts no more chunks until this is repeated with no reason."""
+
+    job: str
+    reason: str | None
+
+
+@attrs.frozen
+class RowsLost(Event):
+    """Rows that were produced could not be collected, and must be done again."""
+
+    job: str
+    start: int
+    stop: int
+
+
+@attrs.frozen
+class JobEnded(Event):
+    job: str

@@ -1,0 +1,112 @@
+"""What is asked of the scheduler, and what it has to work with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal
+
+import attrs
+
+DEFAULT_PRIORITY = 5
+JOB_PRIORITY = 9
+
+DeviceKind = Literal["cpu", "gpu", "any"]
+
+
+class Refused(Exception):
+    """A request can never be met. The scheduler is as it was before the request."""
+
+
+class Conflict(Refused):
+    """A request contradicts itself or something that exists."""
+
+
+@attrs.frozen
+class Batching:
+    size: int = 1
+    wait_s: float = 0.0
+    preferred: tuple[int, ...] = ()
+    by_form: bool = True  # only items of one shape and dtype share a batch
+
+
+@attrs.frozen
+class QueuePolicy:
+    max_items: int = 10_000
+    max_bytes: int = 1 << 30
+    reject_when_full: bool = False
+    timeout_s: float | None = None
+    delay_on_timeout: bool = False
+
+
+@attrs.frozen
+class LaneSpec:
+    """One group of a stage's instances. Lanes are what take turns at a scarce resource."""
+
+    count: int | None = None  # None grows and shrinks with the queue
+    device: DeviceKind = "cpu"
+    resources: Mapping[str, int] = attrs.Factory(dict)
+    global_resources: Mapping[str, int] = attrs.Factory(dict)
+    weight: float = 1.0
+
+
+@attrs.frozen(eq=False)
+class StageSpec:
+    key: str  # equal keys mean equal code, bound values and options
+    name: str
+    lanes: tuple[LaneSpec, ...] = (LaneSpec(),)
+    cpus: int = 1
+    memory: int = 0
+    gpu_memory: int = 0
+    batching: Batching = Batching()
+    queue: QueuePolicy = QueuePolicy()
+    rate: float | None = None
+    role: str | None = None
+    node: str | None = None  # run on this node and no other
+    definition: object = None  # opaque: what a runner needs to load the stage
+
+
+Route = tuple[StageSpec, ...]  # the steps of a pipeline; a lone stage is a route of one
+
+
+@attrs.frozen
+class Capacity:
+    """One `--resource NAME:COUNT[:DEVICE]`."""
+
+    name: str
+    count: int
+    device: str | None = None  # "cpu" or "gpu:N"; None is every device
+
+
+@attrs.frozen
+class Gpu:
+    index: int
+    model: str = "GPU"
+    memory: int = 1 << 60
+
+
+@attrs.frozen
+class NodeSpec:
+    name: str
+    cpus: int = 1
+    memory: int = 1 << 60
+    gpus: tuple[Gpu, ...] = ()
+    role: str = "worker"
+    capacities: tuple[Capacity, ...] = ()
+
+
+@attrs.frozen
+class Settings:
+    capacities: tuple[Capacity, ...] = ()
+    ignore_resources: bool = False
+    expect: Mapping[str, int] = attrs.Factory(dict)  # nodes awaited, by role
+
+    idle_unload_s: float = 60.0
+    superseded_unload_s: float = 5.0  # when a newer stage has the same name
+    affinity_idle_s: float = 600.0  # how long an affinity protects its instance
+    max_affinities: int = 100_000  # remembered for each stage
+    residence_s: float = 5.0  # how long a busy instance keeps room that a rival waits for
+    load_retry_s: float = 2.0  # how long a failed load answers for later calls
+    cancel_grace_s: float = 0.25  # before a runner is killed for a cancelled call
+    recall_s: float = 0.05  # before a recalled batch counts as not started
+    chunk_s: float = 0.5  # how long a job's chunk should take
+    max_deaths: int = 3

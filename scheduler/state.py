@@ -1,0 +1,259 @@
+"""The scheduler's picture of the cluster, shared by its parts.
+
+A stage has lanes (instance groups). A lane has a seat on each device that it uses, a seat has
+instances (runners), and an instance has at most two executions. Dicts with `None` values are
+sets that keep their order, so that a run replays exactly.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+
+import attrs
+
+from .effects import Answers, Effect
+from .limits import Account, Demand, Limits
+from .members import Members
+from .queues import Call, Queue
+from .specs import Gpu, LaneSpec, NodeSpec, Route, Settings, StageSpec
+from .timers import Timer, Timers
+
+MAX_BYTES_BETWEEN_STEPS = 256 << 20
+
+
+@attrs.define(eq=False, repr=False)
+class Node:
+    spec: NodeSpec
+    slots: Account
+    instances: dict[Instance, None] = attrs.Factory(dict)
+    idle_seats: dict[Seat, None] = attrs.Factory(dict)  # those with an idle instance
+    blocked: list[Seat] = attrs.Factory(list)  # those that have work but lack a resource
+    draining: bool = False
+
+
+@attrs.define(eq=False, repr=False)
+class Stats:
+    succeeded: int = 0
+    failed: int = 0
+    executions: int = 0
+    crashes: int = 0
+    busy_s: float = 0.0
+
+
+@attrs.define(eq=False, repr=False)
+class Stage:
+    spec: StageSpec
+    queue: Queue
+    unplaced: Queue  # calls with an affinity, while there is no instance to pin them to
+    lanes: list[Lane] = attrs.Factory(list)
+    steps: dict[Leg, None] = attrs.Factory(dict)  # of jobs, in the order of their turns
+    instances: dict[Instance, None] = attrs.Factory(dict)  # not those that are retiring
+    loading: int = 0
+    exiting: int = 0
+    calls: int = 0  # unsettled, on any route that passes through here
+    deployments: int = 0
+    replaced: bool = False  # its deployment waits for a successor to load
+    used_at: float = 0.0
+    stats: Stats = attrs.Factory(Stats)
+
+    # Seats with an idle instance and no known shortage: GPUs, then CPUs.
+    parked: tuple[OrderedDict[Seat, None], ...] = attrs.Factory(
+        lambda: (OrderedDict(), OrderedDict())
+    )
+    obstructing: dict[Node, None] = attrs.Factory(dict)  # where its reservation stops others
+    single: dict[Instance, None] = attrs.Factory(dict)  # busy, with nothing sent ahead
+    ahead: dict[Execution, None] = attrs.Factory(dict)  # sent, not started, not recalled
+    busy_speed: float = 0.0  # rows a second of the instances that run chunks
+    busy_rows: int = 0
+    job_turn: bool = False  # a job goes next if it ties with calls
+    rate_free_at: float = 0.0
+    alarm: Timer | None = None
+
+    pins: OrderedDict[str, Instance | str] = attrs.Factory(OrderedDict)  # text: why it is lost
+    pinned: int = 0  # calls in its instances' own queues
+    barred: dict[tuple[str, bool], str] = attrs.Factory(dict)  # (node, on GPU): why not
+    warned: bool = False  # its users have heard where it is barred
+    load_deaths: int = 0
+    failure: str | None = None
+    failed_at: float = float("-inf")
+    hungry_since: float = 0.0
+    review_at: float = 0.0
+
+
+@attrs.define(eq=False, repr=False)
+class Lane:
+    stage: Stage
+    spec: LaneSpec
+    weight: float
+    credit: float = 0.0  # turns owed to it by its rivals
+    count: int = 0  # instances, not those that are retiring
+    seats: dict[tuple[Node, Gpu | None], Seat] = attrs.Factory(dict)
+
+
+@attrs.define(eq=False, repr=False)
+class Seat:
+    lane: Lane
+    node: Node
+    gpu: Gpu | None
+    demand: Demand  # named resources first, CPU slots last
+    is_global: bool
+    count: int = 0  # instances, not those that are retiring
+    idle: list[Instance] = attrs.Factory(list)
+    reserves: dict[Account, None] = attrs.Factory(dict)  # what it has lacked during this wait
+
+    @property
+    def parking(self) -> OrderedDict[Seat, None]:
+        return self.lane.stage.parked[self.gpu is None]
+
+
+@attrs.define(eq=False, repr=False)
+class Instance:
+    id: int
+    seat: Seat
+    stage: Stage
+    pinned: Queue
+    loaded_at: float | None = None
+    idle_since: float = 0.0
+    executions: list[Execution] = attrs.Factory(list)  # running, then sent ahead
+    speed: float = 0.0  # rows a second; 0 until measured
+    last_rows: int = 0
+    pins: int = 0
+    pinned_at: float | None = None
+    retiring: bool = False  # takes no new work
+    stopping: str | None = None  # why we ended it
+
+
+@attrs.define(eq=False, repr=False)
+class Span:
+    """Rows of a job that wait for one step."""
+
+    start: int
+    stop: int
+    cargo: object = None  # what the step before made of them; None at the first step
+    size: int = 0
+    suspect: bool = False  # a runner died on it, so it runs by itself
+    deaths: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+@attrs.define(eq=False, repr=False)
+class Leg:
+    """One step of one route, for its calls or for one job, with what waits for that step."""
+
+    stage: Stage
+    job: Job | None = None
+    previous: Leg | None = None
+    next: Leg | None = None
+    route: tuple[Stage, ...] = ()
+    spans: deque[Span] = attrs.Factory(deque)
+    rows: int = 0
+    bytes: int = 0
+    running: int = 0  # rows of a job that are at runners
+
+    @property
+    def full(self) -> bool:
+        """Whether the step before should wait for this one."""
+        stage = self.stage
+        rounds = 2 * (len(stage.instances) + 1)
+        plenty = self.rows >= rounds * stage.spec.batching.size
+        if self.job is not None:
+            plenty = plenty and len(self.spans) >= rounds // 2
+        return plenty or self.bytes >= MAX_BYTES_BETWEEN_STEPS
+
+
+@attrs.define(eq=False, repr=False)
+class Job:
+    id: str
+    priority: int
+    legs: list[Leg] = attrs.Factory(list)
+    held: str | None = None
+    ended: bool = False
+
+
+@attrs.define(eq=False, repr=False)
+class Execution:
+    """A batch of calls, or a chunk of a job, at one instance."""
+
+    id: int
+    instance: Instance
+    priority: float
+    rows: int
+    calls: list[Call] = attrs.Factory(list)
+    spans: list[Span] = attrs.Factory(list)
+    leg: Leg | None = None  # set for a chunk
+    started_at: float | None = None
+    speed: float = 0.0  # what it added to its stage's busy_speed
+    recalled: bool = False
+    timer: Timer | None = None
+
+
+@attrs.define(eq=False, repr=False)
+class Deployment:
+    route: Route | None = None  # what serves the name
+    pending: Route | None = None  # what will, once it has loaded
+
+
+class World:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.now = 0.0
+        self.timers = Timers()
+        self.limits = Limits(settings)
+        self.members = Members(settings.expect)
+        self.ids = itertools.count(1)
+
+        self.nodes: dict[str, Node] = {}
+        self.foreseen: dict[str, tuple[NodeSpec, ...]] = {}
+        self.stages: dict[str, Stage] = {}
+        self.routes: dict[tuple[str, ...], Leg] = {}
+        self.instances: dict[int, Instance] = {}
+        self.jobs: dict[str, Job] = {}
+        self.deployments: dict[str, Deployment] = {}
+        self.calls: dict[int, dict[int, Call]] = {}  # by owner, by id
+
+        # Events only raise these flags; one planning pass lowers them.
+        self.dirty_nodes: dict[Node, None] = {}
+        self.dirty_stages: dict[Stage, None] = {}
+        self.hungry: dict[Stage, None] = {}  # may want more instances
+        self.review_now = False
+
+        self._effects: list[Effect] = []
+        self._answers: dict[int, list[tuple[int, int, object]]] = {}
+
+    def emit(self, effect: Effect) -> None:
+        self._effects.append(effect)
+
+    def answer(self, owner: int, call: int, status: int, cargo: object) -> None:
+        answers = self._answers.get(owner)
+        if answers is None:
+            answers = self._answers[owner] = []
+            self._effects.append(Answers(owner, answers))
+        answers.append((call, status, cargo))
+
+    def take_effects(self) -> list[Effect]:
+        effects = self._effects
+        self._effects = []
+        self._answers.clear()
+        return effects
+
+    def touch(self, stage: Stage) -> None:
+        self.dirty_stages[stage] = None
+
+    def feed(self, stage: Stage) -> None:
+        """Have placement look at the stage: at once, if it has no instance."""
+        if stage not in self.hungry:
+            self.hungry[stage] = None
+            stage.hungry_since = self.now
+            if not stage.instances:
+                stage.review_at = 0.0
+                self.review_now = True
+
+    def reconsider(self) -> None:
+        """Room has appeared, so every stage that wants instances may have its chance."""
+        for stage in self.hungry:
+            stage.review_at = 0.0
+        self.review_now = True
