@@ -1,0 +1,172 @@
+"""The user's own modules, found by following imports and shipped as a zip of source files."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import io
+import os
+import shutil
+import site
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from .errors import ConfigError, Error
+
+CODE_SUFFIXES = frozenset({".py", ".cu", ".cuh"})
+MAX_BYTES = 256 << 20
+_OUR_NAME = __name__.partition(".")[0]
+
+
+def collect(modules: Iterable[str]) -> dict[str, bytes]:
+    """The user's source files behind these modules and all that they import, by relative path.
+
+    Installed packages are the worker's own affair. A package of the user's travels whole.
+    """
+    files: dict[str, bytes] = {}
+    seen: set[str] = set()
+    pending = list(modules)
+    while pending:
+        name = pending.pop()
+        if name in seen:
+            continue
+        seen.add(name)
+        for relative, path in _sources(name):
+            if relative not in files:
+                files[relative] = path.read_bytes()
+                if path.suffix == ".py":
+                    pending += _imports(files[relative], relative)
+    if sum(map(len, files.values())) > MAX_BYTES:
+        largest = max(files, key=lambda name: len(files[name]))
+        raise ConfigError(f"The stage's code is over {MAX_BYTES >> 20} MiB; see {largest}.")
+    return files
+
+
+def archive(files: dict[str, bytes]) -> bytes:
+    """Equal files give equal bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as zipped:
+        for name in sorted(files):
+            zipped.writestr(zipfile.ZipInfo(name), files[name])
+    return buffer.getvalue()
+
+
+def extract(bundle: Path) -> Path:
+    """The folder of a bundle's files, unpacked beside it by whoever needs it first."""
+    folder = bundle.with_suffix(".d")
+    if folder.exists():
+        return folder
+    draft = Path(tempfile.mkdtemp(dir=bundle.parent))
+    try:
+        with zipfile.ZipFile(bundle) as zipped:
+            if sum(entry.file_size for entry in zipped.infolist()) > MAX_BYTES:
+                raise Error(f"The bundle unpacks to more than {MAX_BYTES >> 20} MiB.")
+            for entry in zipped.infolist():
+                name = PurePosixPath(entry.filename)
+                if name.is_absolute() or ".." in name.parts or name.suffix not in CODE_SUFFIXES:
+                    raise Error(f"The bundle holds {entry.filename!r}, which is not its own code.")
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(zipped.read(entry))
+        with contextlib.suppress(OSError):  # another runner was quicker
+            draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def _sources(module: str) -> Iterator[tuple[str, Path]]:
+    """The user's files for a dotted name: its top-level module, or its whole package."""
+    parts = module.split(".")
+    if parts[0] in (_OUR_NAME, "__main__", ""):
+        return
+    locations = _locations(parts[0])
+    for depth, part in enumerate(parts, 1):
+        relative = "/".join(parts[:depth])
+        if depth > 1:
+            found = (place / name for place in locations for name in (part, part + ".py"))
+            locations = [place for place in found if place.exists()]
+        for place in locations:
+            if place.is_file():
+                if place.suffix == ".py":
+                    yield relative + ".py", place
+                    yield from _kernels_beside(place, relative)
+                return
+            if (place / "__init__.py").is_file():
+                yield from _walk(place, relative)
+                return
+        # A folder without __init__.py may be anything, so only what is imported from it goes.
+
+
+def _locations(name: str) -> list[Path]:
+    loaded = sys.modules.get(name)
+    spec = getattr(loaded, "__spec__", None)
+    if spec is None and name not in sys.builtin_module_names:
+        for finder in sys.meta_path:
+            with contextlib.suppress(Exception):
+                spec = spec or finder.find_spec(name, None)
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or ([spec.origin] if spec.has_location else [])
+    paths = [Path(os.path.abspath(place)) for place in places]
+    return [path for path in paths if not _is_installed(path)]
+
+
+def _is_installed(path: Path) -> bool:
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return True
+    if any(path.is_relative_to(root) for root in _library_roots()):
+        return True
+    # A package with compiled parts cannot be shipped as source; the worker needs its own.
+    return (path / "__init__.py").is_file() and next(path.rglob("*.cpython-*.so"), None) is not None
+
+
+@functools.cache
+def _library_roots() -> list[Path]:
+    roots = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    return [Path(root) for root in (*roots, site.getusersitepackages())]
+
+
+def _walk(folder: Path, relative: str) -> Iterator[tuple[str, Path]]:
+    for place, folders, names in os.walk(folder):
+        folders[:] = [
+            name
+            for name in folders
+            if name.isidentifier() and not Path(place, name, "pyvenv.cfg").exists()
+        ]
+        for name in names:
+            path = Path(place, name)
+            if path.suffix in CODE_SUFFIXES and not name.startswith(".") and path.is_file():
+                yield f"{relative}/{path.relative_to(folder).as_posix()}", path
+
+
+def _kernels_beside(module: Path, relative: str) -> Iterator[tuple[str, Path]]:
+    """The CUDA sources in a lone module's folder that the module names."""
+    text = module.read_bytes()
+    for path in (*module.parent.glob("*.cu"), *module.parent.glob("*.cuh")):
+        if os.fsencode(path.name) in text or path.stem == module.stem:
+            yield str(PurePosixPath(relative).with_name(path.name)), path
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports(source: bytes, relative: str) -> list[str]:
+    """Every name that a file may import, inside functions too."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return []  # the worker reports it, if the file is ever imported
+    names: list[str] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = relative.split("/")[: -node.level] if node.level else []
+            base = ".".join([*package, *filter(None, [node.module])])
+            names += (base, *(f"{base}.{alias.name}" for alias in node.names))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            names += (str(a.value) for a in node.args[:1] if isinstance(a, ast.Constant))
+    return names

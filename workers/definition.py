@@ -1,0 +1,61 @@
+"""A stage as it travels: all that the head and a runner need, and no live Python object."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+
+from orchestrator.scheduler.specs import StageSpec
+
+Collate = Literal["stack", "list", "ragged"]
+
+
+@attrs.frozen
+class TensorSpec:
+    dtype: str  # a NumPy name, "str" or "bytes"
+    shape: tuple[int, ...]  # -1 is any length
+
+
+@attrs.frozen
+class Signature:
+    """What one item looks like: a bare value, or a dict of named ones."""
+
+    bare: TensorSpec | None = None
+    named: dict[str, TensorSpec] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class Bound:
+    """A bound value: encoded in place if it is small, or else an artifact."""
+
+    inline: bytes = b""
+    artifact: str | None = None
+
+
+@attrs.frozen(eq=False)
+class Definition:
+    """Artifacts are files named by the SHA-256 of their content."""
+
+    spec: StageSpec
+    identity: str  # of code, bound values and options
+    behaviour: str  # of code and bound values: what decides the answers
+    code: str  # artifact: the pickled function or class, or a reference to it
+    bundle: str | None  # artifact: a zip of the user's modules
+    bound: dict[str, Bound]
+    python: str  # the minor version that made the pickle, if it holds bytecode
+    cwd: bytes  # the client's, which runners adopt where it exists
+    collate: Collate | None = None  # None: the body takes single items
+    host_arrays: bool = False
+    execution_timeout_s: float | None = None
+    retries: int = 0
+    inputs: Signature | None = None
+    outputs: Signature | None = None
+
+    @property
+    def artifacts(self) -> list[str]:
+        named = (self.code, self.bundle, *(bound.artifact for bound in self.bound.values()))
+        return list(dict.fromkeys(digest for digest in named if digest))
+
+    def scheduled(self) -> StageSpec:
+        return attrs.evolve(self.spec, definition=self)

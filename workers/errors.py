@@ -1,0 +1,67 @@
+"""The exceptions that users see."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that the orchestrator raises."""
+
+
+class StageError(Error):
+    """The stage raised. The message holds the remote traceback."""
+
+
+class StageCrashed(Error):
+    """The process that ran the stage died, or the state of an affinity was lost."""
+
+
+class Timeout(Error, TimeoutError):
+    """A call ran out of time."""
+
+
+class QueueFull(Error):
+    """A queue that rejects calls when it is full was full."""
+
+
+class Unschedulable(Error):
+    """No present node, expected node or pool could run this."""
+
+
+class JobFailed(Error):
+    """A job ended without an answer for every item. `report` says how far it got."""
+
+    def __init__(self, message: str, report: object = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class ConfigError(Error, ValueError):
+    """An option, an argument or a file is wrong."""
+
+
+class AuthError(Error):
+    """A credential is missing or wrong, or does not grant what was asked."""
+
+
+class ClusterLost(Error):
+    """The head cannot be reached."""
+
+
+BY_NAME = {kind.__name__: kind for kind in Error.__subclasses__()} | {"Error": Error}
+for _kind in BY_NAME.values():
+    _kind.__module__ = "orchestrator"  # as tracebacks should name them
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, with a space before it; or nothing."""
+    folded = {choice.casefold(): choice for choice in choices}
+    near = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return f" Did you mean {folded[near[0]]!r}?" if near else ""
+
+
+def printable(text: str) -> str:
+    """`text` without lone surrogates, which file names may bring and UTF-8 cannot carry."""
+    return text.encode("utf-8", "backslashreplace").decode()

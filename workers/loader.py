@@ -1,0 +1,51 @@
+"""Turning a definition back into a callable, in a runner."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .definition import Bound, Definition
+from .errors import Error
+from .stage import read_only, split_arguments
+
+
+def load(definition: Definition, artifacts: Path, on_gpu: bool) -> Callable[[Any], Any]:
+    """Import the user's code and, for a class, build its one object."""
+    here = f"{sys.version_info.major}.{sys.version_info.minor}"
+    if definition.python not in ("", here):
+        raise Error(
+            f"The stage was defined in a script or notebook under Python {definition.python}, and "
+            f"this worker runs {here}. Use one version, or move the stage into a module."
+        )
+    with contextlib.suppress(OSError):
+        os.chdir(definition.cwd)  # so that relative paths mean what they did to the user
+    if definition.bundle is not None:
+        from .bundle import extract
+
+        sys.path.insert(0, str(extract(artifacts / definition.bundle)))
+    target, gpu_target, arguments = pickle.loads((artifacts / definition.code).read_bytes())
+    arguments |= {name: _value(bound, artifacts) for name, bound in definition.bound.items()}
+    positional, named = split_arguments(arguments)
+    chosen: Any = gpu_target if on_gpu and gpu_target is not None else target
+    body: Callable[[Any], Any] = chosen
+    if inspect.isclass(body):
+        body = chosen(*positional, **named)
+    elif named:
+        body = functools.partial(chosen, **named)
+    return body
+
+
+def _value(bound: Bound, artifacts: Path) -> Any:
+    if bound.artifact is None:
+        return read_only(bound.inline)
+    with (artifacts / bound.artifact).open("rb") as file:  # a node's runners share its pages
+        return read_only(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))

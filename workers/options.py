@@ -1,0 +1,261 @@
+"""A stage's options, checked where the user writes them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+import numpy as np
+
+from orchestrator.scheduler.specs import Batching, DeviceKind, LaneSpec, QueuePolicy, StageSpec
+
+from . import units
+from .definition import Collate, Signature, TensorSpec
+from .errors import ConfigError, suggestion
+
+T = TypeVar("T")
+Duration = float | str
+Size = int | str
+
+_DEFAULT_QUEUE = QueuePolicy()
+_DEVICES: tuple[DeviceKind, ...] = ("cpu", "gpu", "any")
+_COLLATES: tuple[Collate, ...] = ("stack", "list", "ragged")
+
+
+def _choice(value: object, what: str, choices: Sequence[T]) -> T:
+    for choice in choices:
+        if isinstance(value, str) and value == choice:
+            return choice
+    hint = suggestion(str(value), map(str, choices))
+    raise ConfigError(
+        f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}.{hint}"
+    )
+
+
+def _resources(value: object, what: str) -> dict[str, int]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(
+        isinstance(name, str) and re.fullmatch(r"[^:\s]+", name) for name in value
+    ):
+        raise ConfigError(f'{what} must be a dict such as {{"decoder": 1}}, not {value!r}.')
+    return {name: units.whole(value[name], f"{what}[{name!r}]") for name in sorted(value)}
+
+
+def _limit_s(value: object, what: str) -> float | None:
+    return None if value is None else units.positive(units.seconds(value, what), what)
+
+
+@attrs.frozen(init=False)
+class Batch:
+    """How single items are gathered for a body that takes many.
+
+    A batch leaves when it has `size` items or a `preferred` number of them, or when its oldest
+    item has waited for `wait`.
+    """
+
+    size: int
+    wait: float
+    preferred: tuple[int, ...]
+    collate: Collate
+
+    def __init__(
+        self, size: int, wait: Duration = 0, preferred: Sequence[int] = (), collate: str = "stack"
+    ) -> None:
+        size = units.whole(size, "A batch's size")
+        listed = preferred if isinstance(preferred, list | tuple | range) else [preferred]
+        sizes = tuple(sorted({units.whole(each, "A preferred size") for each in listed}))
+        if sizes and sizes[-1] > size:
+            raise ConfigError(f"Preferred size {sizes[-1]} is over the batch's size of {size}.")
+        self.__attrs_init__(
+            size, units.seconds(wait, "wait"), sizes, _choice(collate, "collate", _COLLATES)
+        )
+
+
+@attrs.frozen(init=False)
+class Queue:
+    """The bounds of a stage's queue, and what happens at them."""
+
+    max_items: int
+    max_bytes: int
+    when_full: str
+    timeout: float | None
+    on_timeout: str
+
+    def __init__(
+        self,
+        max_items: int = _DEFAULT_QUEUE.max_items,
+        max_bytes: Size = _DEFAULT_QUEUE.max_bytes,
+        when_full: str = "wait",
+        timeout: Duration | None = None,
+        on_timeout: str = "reject",
+    ) -> None:
+        self.__attrs_init__(
+            units.whole(max_items, "max_items"),
+            units.whole(units.size(max_bytes, "max_bytes"), "max_bytes"),
+            _choice(when_full, "when_full", ("wait", "reject")),
+            _limit_s(timeout, "A queue's timeout"),
+            _choice(on_timeout, "on_timeout", ("reject", "delay")),
+        )
+
+
+@attrs.frozen(init=False)
+class Instances:
+    """A fixed number of a stage's instances. What is left out is taken from the stage."""
+
+    count: int
+    device: DeviceKind | None
+    resources: dict[str, int] | None
+    global_resources: dict[str, int] | None
+    weight: float | None
+
+    def __init__(
+        self,
+        count: int,
+        device: str | None = None,
+        resources: Mapping[str, int] | None = None,
+        global_resources: Mapping[str, int] | None = None,
+        weight: float | None = None,
+    ) -> None:
+        self.__attrs_init__(
+            units.whole(count, "A count of instances"),
+            None if device is None else _choice(device, "device", _DEVICES),
+            None if resources is None else _resources(resources, "resources"),
+            None if global_resources is None else _resources(global_resources, "global_resources"),
+            None if weight is None else units.positive(weight, "weight"),
+        )
+
+
+@attrs.frozen(init=False)
+class Tensor:
+    """One value of a signature: a NumPy dtype, "str" or "bytes", and a shape where -1 is any."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    def __init__(self, dtype: Any, shape: Sequence[int] = ()) -> None:
+        name = dtype.__name__ if dtype is str or dtype is bytes else dtype
+        if not (isinstance(name, str) and name in ("str", "bytes")):
+            try:
+                name = np.dtype(dtype).name if np.dtype(dtype).kind in "biufc" else None
+            except (TypeError, ValueError):
+                name = None
+        if name is None or dtype is None:
+            raise ConfigError(
+                f'A Tensor\'s dtype is a numeric NumPy dtype, "str" or "bytes", not {dtype!r}.'
+            )
+        if not isinstance(shape, list | tuple):
+            raise ConfigError(f"A Tensor's shape is a list such as [1024], not {shape!r}.")
+        self.__attrs_init__(name, tuple(units.whole(n, "A length", least=-1) for n in shape))
+
+
+def _signature(value: object, what: str) -> Signature | None:
+    if value is None:
+        return None
+    if isinstance(value, Tensor):
+        return Signature(bare=TensorSpec(value.dtype, value.shape))
+    if isinstance(value, Mapping) and value:
+        named = {k: v for k, v in value.items() if isinstance(k, str) and isinstance(v, Tensor)}
+        if len(named) == len(value):
+            return Signature(named={k: TensorSpec(v.dtype, v.shape) for k, v in named.items()})
+    raise ConfigError(f"{what} must be an orc.Tensor or a dict of them by name, not {value!r}.")
+
+
+def _instances(value: object, what: str) -> tuple[Instances, ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, list | tuple):
+        return (value if isinstance(value, Instances) else Instances(units.whole(value, what)),)
+    if not value or not all(isinstance(each, Instances) for each in value):
+        raise ConfigError(f"{what} must be a number or a list of orc.Instances, not {value!r}.")
+    return tuple(value)
+
+
+def _batch(value: object, what: str) -> Batch | None:
+    return value if value is None or isinstance(value, Batch) else Batch(units.whole(value, what))
+
+
+def _queue(value: object, what: str) -> Queue:
+    if value is not None and not isinstance(value, Queue):
+        raise ConfigError(f"{what} must be an orc.Queue, not {value!r}.")
+    return value or Queue()
+
+
+_CHECKS: dict[str, Any] = {
+    "name": units.check_name,
+    "device": lambda value, what: _choice(value, what, _DEVICES),
+    "arrays": lambda value, what: _choice(value, what, ("device", "numpy")),
+    "cpus": units.whole,
+    "memory": lambda value, what: 0 if value is None else units.size(value, what),
+    "gpu_memory": lambda value, what: 0 if value is None else units.size(value, what),
+    "instances": _instances,
+    "batch": _batch,
+    "resources": _resources,
+    "global_resources": _resources,
+    "weight": units.positive,
+    "rate": lambda value, what: None if value is None else units.positive(value, what),
+    "queue": _queue,
+    "execution_timeout": _limit_s,
+    "retries": lambda value, what: units.whole(value, what, least=0),
+    "role": lambda value, what: None if value is None else units.check_name(value, what),
+    "inputs": _signature,
+    "outputs": _signature,
+}
+
+
+@attrs.frozen
+class Options:
+    name: str
+    device: DeviceKind = "cpu"
+    arrays: str = "device"
+    cpus: int = 1
+    memory: int = 0
+    gpu_memory: int = 0
+    instances: tuple[Instances, ...] = ()
+    batch: Batch | None = None
+    resources: dict[str, int] = attrs.Factory(dict)
+    global_resources: dict[str, int] = attrs.Factory(dict)
+    weight: float = 1.0
+    rate: float | None = None
+    queue: Queue = Queue()
+    execution_timeout: float | None = None
+    retries: int = 0
+    role: str | None = None
+    inputs: Signature | None = None
+    outputs: Signature | None = None
+
+    def changed(self, changes: Mapping[str, object]) -> Options:
+        for name in changes.keys() - _CHECKS.keys():
+            raise ConfigError(f"A stage has no option {name!r}.{suggestion(name, _CHECKS)}")
+        checked = {name: _CHECKS[name](value, name) for name, value in changes.items()}
+        return attrs.evolve(self, **checked)
+
+    def spec(self, key: str) -> StageSpec:
+        batch, queue = self.batch or Batch(1), self.queue
+        return StageSpec(
+            key=key,
+            name=self.name,
+            lanes=tuple(map(self._lane, self.instances)) or (self._lane(None),),
+            cpus=self.cpus,
+            memory=self.memory,
+            gpu_memory=self.gpu_memory,
+            batching=Batching(
+                batch.size, batch.wait, batch.preferred, batch.size > 1 and batch.collate == "stack"
+            ),
+            queue=QueuePolicy(
+                queue.max_items,
+                queue.max_bytes,
+                queue.when_full == "reject",
+                queue.timeout,
+                queue.on_timeout == "delay",
+            ),
+            rate=self.rate,
+            role=self.role,
+        )
+
+    def _lane(self, group: Instances | None) -> LaneSpec:
+        lane = LaneSpec(None, self.device, self.resources, self.global_resources, self.weight)
+        given = attrs.asdict(group, recurse=False) if group else {}
+        return attrs.evolve(lane, **{k: v for k, v in given.items() if v is not None})

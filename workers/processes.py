@@ -1,0 +1,112 @@
+"""Starting our own child processes, and making sure that none outlives its parent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+MARK = "ORCHESTRATOR_FAMILY"
+SECRET_VARIABLES = ("ORCHESTRATOR_TOKEN",)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Run `main` of one of our modules, from this very copy of the package.
+
+    The working folder stays off `sys.path`: a user's `queue.py` there must not shadow ours.
+    """
+    package = sys.modules["orchestrator"].__file__
+    boot = (
+        "import importlib.util as u, sys; "
+        "spec = u.spec_from_file_location('orchestrator', sys.argv.pop(1)); "
+        "sys.modules['orchestrator'] = package = u.module_from_spec(spec); "
+        "spec.loader.exec_module(package); "
+        "__import__(sys.argv.pop(1), fromlist=['main']).main()"
+    )
+    return [sys.executable, "-P", "-c", boot, str(package), module, *arguments]
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    return f"was killed by {name}"
+
+
+class Family:
+    """The descendants of this process and its scratch folder, which end when it does.
+
+    A janitor waits on a pipe from this process, and cleans up when the pipe closes, so even
+    `kill -9` leaves nothing. It knows descendants by their session or by a mark that they inherit.
+    """
+
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="orchestrator-"))
+        self._sessions = self.scratch / "sessions"
+        self._sessions.mkdir()
+        self._mark = secrets.token_hex(8)
+        clean = python_command(__name__, self._mark, str(self.scratch))
+        self._janitor = subprocess.Popen(  # until it is needed, it is only a shell
+            ["/bin/sh", "-c", "trap '' INT TERM HUP; read -r _; exec \"$@\"", "janitor", *clean],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=self._inherited(),
+            cwd="/",
+            start_new_session=True,
+        )
+
+    def environment(self) -> dict[str, str]:
+        """For a child. Marks accumulate, since a stage may start a cluster of its own."""
+        return self._inherited() | {MARK: f"{os.environ.get(MARK, '')} {self._mark}".strip()}
+
+    def adopt(self, pid: int) -> None:
+        """Note a child that leads a session of its own."""
+        with contextlib.suppress(OSError):  # on a full disk the mark still finds it
+            (self._sessions / str(pid)).touch()
+
+    def bury(self, pid: int) -> None:
+        """Kill a child's process group, and forget it. Call this before reaping the child."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        (self._sessions / str(pid)).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        clean_up(self._mark, self.scratch)
+        self._janitor.kill()
+        self._janitor.communicate()
+
+    @staticmethod
+    def _inherited() -> dict[str, str]:
+        return {name: text for name, text in os.environ.items() if name not in SECRET_VARIABLES}
+
+
+def clean_up(mark: str, scratch: Path) -> None:
+    sessions = {int(path.name) for path in scratch.glob("sessions/*")}
+    killed: set[int] = set()
+    while found := _members(mark.encode(), sessions) - killed:  # again, in case one just forked
+        for pid in found:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= found
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _members(mark: bytes, sessions: set[int]) -> set[int]:
+    found = set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) in sessions or mark in Path(f"/proc/{pid}/environ").read_bytes():
+                found.add(pid)
+    return found - {os.getpid()}
+
+
+def main() -> None:
+    """The janitor's work."""
+    clean_up(sys.argv[1], Path(sys.argv[2]))

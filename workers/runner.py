@@ -1,0 +1,149 @@
+"""One instance of one stage: the only process that runs the user's code. It has no event loop."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from orchestrator.scheduler.effects import Status
+
+from . import device
+from .blobs import BlobLost, allow_many_descriptors
+from .courier import Courier
+from .executor import Executor, explain
+from .loader import load
+from .payloads import Outcome, Payloads, failure, stack_alike
+from .rows import Rows
+from .wire import messages as m
+from .wire.channel import Channel, dial
+from .wire.frames import MAX_BATCH_BYTES
+
+if TYPE_CHECKING:
+    from .chunks import Chunks
+
+
+class Inbox:
+    """The executions that the head has sent, less those that it has taken back."""
+
+    def __init__(self, head: Channel) -> None:
+        head.stream((m.RunCalls, m.RunChunk, m.TakeBack), MAX_BATCH_BYTES)
+        self._head = head
+        self._waiting: deque[m.RunCalls | m.RunChunk] = deque()
+        self._recalled: set[int] = set()
+
+    def next(self) -> m.RunCalls | m.RunChunk:
+        self._recalled.intersection_update(work.execution for work in self._waiting)
+        while not self._waiting:
+            self._read()
+        return self._waiting.popleft()
+
+    def is_recalled(self, execution: int) -> bool:
+        while self._head.readable(0):
+            self._read()
+        return execution in self._recalled
+
+    def _read(self) -> None:
+        for message in self._head.receive():
+            if isinstance(message, m.TakeBack):
+                self._recalled.add(message.execution)
+            else:
+                self._waiting.append(message)
+
+
+class Runner:
+    def __init__(self, assignment: m.Assignment, agent: Channel, head: Channel) -> None:
+        self._assignment = assignment
+        self._head = head
+        self._inbox = Inbox(head)
+        self._courier = Courier(assignment.head)
+        self._payloads = Payloads(self._courier, agent, f"runner {assignment.instance}")
+        self._executor = Executor(assignment.definition, _load_body(assignment))
+        self._chunks: Chunks | None = None
+
+    def serve(self) -> None:
+        while True:
+            work = self._inbox.next()
+            began = time.monotonic()
+            report = m.Report(work.execution, [], 0.0, [], [], "")
+            if self._inbox.is_recalled(work.execution):
+                count = len(work.values if isinstance(work, m.RunCalls) else work.spans)
+                report.outcomes = [failure(Status.SKIPPED)] * count
+            elif isinstance(work, m.RunCalls):
+                report.outcomes = self._run_calls(work, report.timings)
+            else:
+                self._run_chunk(work, report)
+            report.seconds = time.monotonic() - began
+            self._head.send(report)
+
+    def _run_calls(self, work: m.RunCalls, timings: list[m.Timing]) -> list[Outcome]:
+        began = time.monotonic()
+        try:
+            rows = self._decode(work.values)
+            ready = time.monotonic()
+            results = self._executor.run(lambda: self._decode(work.values), rows)
+        except BlobLost:
+            # Those whose values are intact go back to the queue.
+            lost = [self._is_lost(payload) for payload in work.values]
+            return [failure(Status.LOST if gone else Status.SKIPPED) for gone in lost]
+        computed = time.monotonic()
+        outcomes = self._payloads.outcomes(results, work.selects)
+        timings.append((len(outcomes), began, ready, computed, time.monotonic()))
+        return outcomes
+
+    def _run_chunk(self, work: m.RunChunk, report: m.Report) -> None:
+        if self._chunks is None:
+            from .chunks import Chunks  # a runner that only serves calls never pays for it
+
+            self._chunks = Chunks(self._assignment, self._executor, self._payloads, self._courier)
+        self._chunks.run(work, lambda: self._inbox.is_recalled(work.execution), report)
+
+    def _decode(self, payloads: list[m.Payload]) -> Rows:
+        if len(payloads) > 1 and self._assignment.definition.collate == "stack":
+            stacked = stack_alike(payloads)
+            if stacked is not None:
+                return stacked
+        return [self._payloads.value(payload) for payload in payloads]
+
+    def _is_lost(self, payload: m.Payload) -> bool:
+        try:
+            self._payloads.data(payload)
+        except BlobLost:
+            return True
+        return False
+
+
+def _load_body(assignment: m.Assignment) -> Callable[[Any], Any]:
+    device.settle(device.Device("cpu", 0, np), assignment.identity)
+    return load(assignment.definition, Path(os.fsdecode(assignment.artifacts)), assignment.on_gpu)
+
+
+def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGALRM, chain=True)  # shows where a timed-out body was
+    allow_many_descriptors()
+    agent = Channel(socket.socket(fileno=int(sys.argv.pop())))
+    agent.sock.set_inheritable(False)
+    with contextlib.suppress(ConnectionError):  # without its head, a runner has nothing to do
+        assignment: m.Assignment = agent.expect(m.Assignment)
+        head = dial(assignment.head)
+        name = assignment.identity.name
+        head.exchange(m.AttachRunner(assignment.epoch, assignment.instance, name), m.Ok)
+        try:
+            runner = Runner(assignment, agent, head)
+        except (Exception, SystemExit) as error:
+            head.send(m.Loaded(explain(error)))
+        else:
+            head.send(m.Loaded())
+            runner.serve()
+    os._exit(0)  # threads that the stage started must not keep the process

@@ -1,0 +1,204 @@
+"""Turning a stage into a definition and artifacts, on the client."""
+
+from __future__ import annotations
+
+import dis
+import hashlib
+import io
+import marshal
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import cloudpickle
+
+from . import bundle
+from .artifacts import digest_of
+from .definition import Bound, Definition
+from .errors import ConfigError
+from .stage import Snapshot, Stage
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+INLINE_BOUND_BYTES = 4096
+
+_MISSING = object()
+
+
+@attrs.frozen(eq=False)
+class Shipment:
+    definition: Definition
+    artifacts: dict[str, bytes]
+    watched: list[tuple[dict[str, Any], str, object]]  # the globals that were pickled by value
+
+    def is_current(self) -> bool:
+        """False once a notebook or a script has rebound a name that the code uses."""
+        for namespace, name, value in self.watched:
+            if namespace.get(name, _MISSING) is not value:
+                return False
+        return True
+
+
+def ship(stage: Stage) -> Shipment:
+    options = stage._options
+    bound, artifacts = _bound_values(stage)
+    others = {name: value for name, value in stage._bound.items() if name not in bound}
+    parts = (stage._target, stage._origin._gpu_target, others)
+    pickler, digester = _Pickler(stage._origin), _Digester(stage._origin)
+    try:
+        code, steady = pickler.bytes_of(parts), digester.bytes_of(parts)
+    except Exception as error:
+        raise ConfigError(
+            f"Stage {options.name!r} cannot be sent to workers: {error}. It uses an object that "
+            "cannot be pickled. Create that object inside the stage, in a class's __init__."
+        ) from error
+    artifacts[code_digest := digest_of(code)] = code
+    bundle_digest = None
+    if files := bundle.collect(pickler.modules):
+        zipped = bundle.archive(files)
+        artifacts[bundle_digest := digest_of(zipped)] = zipped
+    behaviour = _digest(digest_of(steady), bundle_digest, sorted(bound.items()))
+    identity = _digest(behaviour, options)
+    cwd = os.getcwdb()
+    definition = Definition(
+        spec=options.spec(_digest(identity, cwd)[:32]),
+        identity=identity,
+        behaviour=behaviour,
+        code=code_digest,
+        bundle=bundle_digest,
+        bound=bound,
+        python=PYTHON if pickler.has_bytecode else "",
+        cwd=cwd,
+        collate=options.batch.collate if options.batch else None,
+        host_arrays=options.arrays == "numpy",
+        execution_timeout_s=options.execution_timeout,
+        retries=options.retries,
+        inputs=options.inputs,
+        outputs=options.outputs,
+    )
+    return Shipment(definition, artifacts, pickler.watched)
+
+
+def _bound_values(stage: Stage) -> tuple[dict[str, Bound], dict[str, bytes]]:
+    bound, artifacts = {}, {}
+    for name, value in stage._bound.items():
+        if isinstance(value, Snapshot) and len(value.data) < INLINE_BOUND_BYTES:
+            bound[name] = Bound(inline=value.data)
+        elif isinstance(value, Snapshot):
+            bound[name] = Bound(artifact=value.digest)
+            artifacts[value.digest] = value.data
+    return bound, artifacts
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def find_stage(module: str, qualname: str) -> Any:
+    """What a pickle calls to find a stage in the user's own modules."""
+    __import__(module)
+    found: Any = sys.modules[module]
+    for name in qualname.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def find_target(module: str, qualname: str, on_gpu: bool) -> Any:
+    stage = find_stage(module, qualname)._origin
+    return stage._gpu_target if on_gpu else stage._target
+
+
+def _home_of(thing: object) -> tuple[str, str, Stage] | None:
+    """The importable name of the stage that a function or class was decorated into."""
+    module, qualname = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
+    if not (isinstance(module, str) and isinstance(qualname, str)) or module == "__main__":
+        return None
+    found: object = sys.modules.get(module)
+    if getattr(found, "__spec__", None) is None:
+        return None
+    for name in qualname.split("."):
+        found = getattr(found, name, None)
+    return (module, qualname, found) if isinstance(found, Stage) else None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Notes which modules the code needs, and which globals it took by value."""
+
+    def __init__(self, origin: Stage) -> None:
+        self._buffer = io.BytesIO()
+        super().__init__(self._buffer, protocol=5)
+        self.modules: set[str] = set()
+        self.has_bytecode = False
+        self.watched: list[tuple[dict[str, Any], str, object]] = [
+            (vars(origin), "_gpu_target", origin._gpu_target)
+        ]
+
+    def bytes_of(self, thing: object) -> bytes:
+        self.dump(thing)
+        return self._buffer.getvalue()
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.CodeType):  # cloudpickle drops the file name from tracebacks
+            return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, types.ModuleType):
+            self.modules.add(thing.__name__)
+        elif isinstance(thing, types.FunctionType | type | Stage):
+            self.modules.add(getattr(thing, "__module__", None) or "")
+            # The decorator took the original's name, so pickle could not find it there.
+            if home := _home_of(thing):
+                module, qualname, stage = home
+                if thing is stage:
+                    return find_stage, (module, qualname)
+                if thing is stage._target or thing is stage._origin._gpu_target:
+                    return find_target, (module, qualname, thing is not stage._target)
+        reduced = super().reducer_override(thing)
+        if isinstance(thing, types.FunctionType) and reduced is not NotImplemented:
+            self.has_bytecode = True
+            self._note(thing)
+        return reduced
+
+    def _note(self, function: types.FunctionType) -> None:
+        imported = ""
+        for instruction in _instructions(function.__code__):
+            name = instruction.argval
+            if instruction.opname == "IMPORT_NAME":
+                self.modules.add(imported := name)
+            elif instruction.opname == "IMPORT_FROM":
+                self.modules.add(f"{imported}.{name}")
+            elif instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                namespace = function.__globals__
+                self.watched.append((namespace, name, namespace.get(name, _MISSING)))
+
+
+class _Digester(_Pickler):
+    """Pickles the same code to the same bytes in every process. The result cannot be loaded."""
+
+    def persistent_id(self, thing: Any) -> str | None:
+        if type(thing) is set or type(thing) is frozenset:  # their order varies with the hash seed
+            return ascii(sorted(map(ascii, thing)))
+        return None
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.CodeType):  # without file name and line numbers
+            names = (thing.co_names, thing.co_varnames, thing.co_freevars, thing.co_cellvars)
+            return tuple, ((thing.co_code, thing.co_consts, thing.co_exceptiontable, names),)
+        reduced = super().reducer_override(thing)
+        if isinstance(thing, type | types.FunctionType) and isinstance(reduced, tuple):
+            return reduced[0], _steady(thing, reduced[1]), *reduced[2:]
+        return reduced
+
+
+def _steady(thing: object, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """cloudpickle's arguments, less a class's random tracking id and a script's file name."""
+    if isinstance(thing, type):
+        return tuple(a for a in arguments if not (isinstance(a, str) and len(a) == 32))
+    return tuple(a for a in arguments if not (isinstance(a, dict) and "__name__" in a))
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)

@@ -1,0 +1,64 @@
+"""Checking an item against a stage's `inputs` or `outputs`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from . import dtypes
+from .definition import Signature, TensorSpec
+from .errors import suggestion
+
+_PYTHON_KINDS: dict[type, str] = {bool: "b", int: "iuf", float: "f", complex: "c"}
+
+
+def mismatch(signature: Signature, item: Any, side: str) -> str | None:
+    """How `item` departs from the signature, if it does. `side` is "input" or "output"."""
+    if signature.bare is not None:
+        return _mismatch(signature.bare, item, f"its {side}")
+    names = ", ".join(map(repr, signature.named))
+    if type(item) is not dict:
+        return f"its {side} must be a dict of {names}, but is {_describe(item)}."
+    for name in item:
+        if name not in signature.named:
+            hint = suggestion(str(name), signature.named)
+            return f"its {side} has {name!r}, which is not one of {names}.{hint}"
+    for name, spec in signature.named.items():
+        if name not in item:
+            return f"its {side} lacks {name!r}."
+        if problem := _mismatch(spec, item[name], f"its {side} {name!r}"):
+            return problem
+    return None
+
+
+def _mismatch(spec: TensorSpec, value: Any, subject: str) -> str | None:
+    if dtypes.is_tensor(value):
+        value = dtypes.to_numpy(value)
+    shape = _shape_if_typed(spec, value)
+    if (
+        shape is not None
+        and len(shape) == len(spec.shape)
+        and all(want in (-1, have) for want, have in zip(spec.shape, shape, strict=True))
+    ):
+        return None
+    return f"{subject} must be {spec.dtype}{list(spec.shape)}, but is {_describe(value)}."
+
+
+def _shape_if_typed(spec: TensorSpec, value: Any) -> tuple[int, ...] | None:
+    is_array = isinstance(value, np.ndarray | np.generic)
+    if spec.dtype in ("str", "bytes"):
+        kind, codes = (str, "UT") if spec.dtype == "str" else (bytes, "S")
+        if is_array:
+            return tuple(value.shape) if value.dtype.kind in codes else None
+        cells = np.array(value, dtype=object)  # nested lists are how text has a shape
+        return cells.shape if all(isinstance(cell, kind) for cell in cells.flat) else None
+    if is_array:
+        return tuple(value.shape) if value.dtype.name == spec.dtype else None
+    return () if np.dtype(spec.dtype).kind in _PYTHON_KINDS.get(type(value), "") else None
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray | np.generic):
+        return f"{value.dtype.name}{list(value.shape)}"
+    return f"of type {type(value).__name__}"

@@ -1,0 +1,217 @@
+"""Stages and pipelines, as users write them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable
+from typing import Any, overload
+
+import attrs
+import numpy as np
+
+from . import values
+from .arrays import map_arrays
+from .errors import ConfigError
+from .options import Options
+from .rows import collate, items_of, uncollate
+from .units import check_name
+
+
+@attrs.frozen
+class Snapshot:
+    """A bound value, encoded at the moment of binding."""
+
+    data: bytes = attrs.field(repr=False)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+def read_only(data: Any) -> Any:
+    """The value in `data`, whose arrays share its memory and refuse to be written."""
+
+    def freeze(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            leaf.flags.writeable = False
+        return leaf
+
+    return map_arrays(values.decode(data, share=True), freeze)
+
+
+class Stage:
+    """A function or class with its options and bound values. Calling it calls the original."""
+
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        options: Options,
+        bound: dict[str, object] | None = None,
+        origin: Stage | None = None,
+    ) -> None:
+        functools.update_wrapper(self, target, updated=())
+        self._target = target
+        self._options = options
+        self._bound = bound or {}  # a positional argument's key is its position, as text
+        self._origin: Stage = origin or self  # the decorated one, which holds the GPU body
+        self._gpu_target: Callable[..., Any] | None = None
+
+    def bind(self, /, *args: object, **kwargs: object) -> Stage:
+        """A copy with these constructor arguments, or for a function these keywords, fixed."""
+        is_class = inspect.isclass(self._target)
+        subject = f"Stage {self._options.name!r}"
+        if args and not is_class:
+            raise ConfigError(f"{subject} is a function, so bind its arguments by keyword.")
+        given = {str(position): value for position, value in enumerate(args)} | kwargs
+        bound = self._bound | {name: _snapshot(value) for name, value in given.items()}
+        positional, named = split_arguments(bound)
+        try:
+            signature = inspect.signature(self._target)
+        except ValueError:  # a built-in may have none
+            signature = None
+        try:
+            if signature is not None:
+                signature.bind_partial(*(positional if is_class else [None]), **named)
+        except TypeError as error:
+            raise ConfigError(
+                f"{subject} cannot be bound so: {error}. It takes {signature}."
+            ) from None
+        return Stage(self._target, self._options, bound, self._origin)
+
+    def options(self, **changes: object) -> Stage:
+        """A copy with these options changed."""
+        return Stage(self._target, self._options.changed(changes), self._bound, self._origin)
+
+    def on_gpu(self, body: Callable[..., Any]) -> Any:
+        """Register a second body, which instances on a GPU run instead."""
+        if not callable(body):
+            raise ConfigError(f"on_gpu takes a function or a class, not {body!r}.")
+        self._origin._gpu_target = body
+        # Reusing the stage's own name for the second body must not hide the stage.
+        return self if getattr(body, "__name__", None) == getattr(self, "__name__", "") else body
+
+    @functools.cached_property
+    def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return split_arguments(
+            {
+                name: read_only(value.data) if isinstance(value, Snapshot) else value
+                for name, value in self._bound.items()
+            }
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        positional, named = self._arguments
+        return self._target(*positional, *args, **(named | kwargs))
+
+    def __or__(self, other: object) -> Pipeline:
+        return Pipeline((self, *steps_of(other)))
+
+    def __ror__(self, other: object) -> Pipeline:
+        return Pipeline((*steps_of(other), self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._target, name)  # a class's constants and static methods
+
+    def __mro_entries__(self, bases: object) -> tuple[object, ...]:
+        return (self._target,)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return inspect.isclass(self._target) and isinstance(instance, self._target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = ("_target", "_options", "_bound", "_origin", "_gpu_target")
+        return _blank_stage, (), {name: getattr(self, name) for name in kept}
+
+    def __repr__(self) -> str:
+        return f"<stage {self._options.name}>"
+
+
+def _blank_stage() -> Stage:
+    """Unpickling fills it in afterwards, so that a stage's code may mention the stage."""
+    return Stage.__new__(Stage)
+
+
+class Pipeline:
+    """Stages in a row, each taking the result of the one before."""
+
+    def __init__(self, steps: tuple[Stage, ...], name: str | None = None) -> None:
+        self._steps = steps
+        self._name = name or "-".join(step._options.name for step in steps)[:200]
+
+    def options(self, *, name: str) -> Pipeline:
+        """A copy with another name. The other options belong to the steps."""
+        return Pipeline(self._steps, check_name(name, "name"))
+
+    @functools.cached_property
+    def _bodies(self) -> list[Callable[[Any], Any]]:
+        return [step() if inspect.isclass(step._target) else step for step in self._steps]
+
+    def __call__(self, item: Any) -> Any:
+        """Run one item through every step, in this process."""
+        for step, body in zip(self._steps, self._bodies, strict=True):
+            batch = step._options.batch
+            if batch is None:
+                item = body(item)
+            else:
+                (item,) = items_of(uncollate(body(collate([item], batch.collate)), 1))
+        return item
+
+    def __or__(self, other: object) -> Pipeline:
+        return Pipeline((*self._steps, *steps_of(other)))
+
+    def __ror__(self, other: object) -> Pipeline:
+        return Pipeline((*steps_of(other), *self._steps))
+
+    def __repr__(self) -> str:
+        return f"<pipeline {' | '.join(step._options.name for step in self._steps)}>"
+
+
+@overload
+def stage(target: Callable[..., Any], /, **options: Any) -> Stage: ...
+@overload
+def stage(**options: Any) -> Callable[[Callable[..., Any]], Stage]: ...
+def stage(target: Any = None, /, **options: Any) -> Any:
+    """Make a function or a class a stage: `@stage`, or `@stage(batch=64, device="any")`."""
+    if target is None:
+        Options("stage").changed(options)  # so that a slip is reported on its own line
+        return lambda target: stage(target, **options)
+    if isinstance(target, Stage):
+        return target.options(**options)
+    if not callable(target):
+        raise ConfigError(f"A stage is a function or a class, not {target!r}.")
+    if inspect.isclass(target) and not any("__call__" in vars(base) for base in target.__mro__):
+        raise ConfigError(f"Class {target.__name__} needs a __call__ method to be a stage.")
+    body = target.__call__ if inspect.isclass(target) else target
+    if inspect.iscoroutinefunction(body) or inspect.isgeneratorfunction(body):
+        raise ConfigError(f"{body.__qualname__} must return its result: not async, and no yield.")
+    name = getattr(target, "__name__", type(target).__name__).strip("<>")
+    return Stage(target, Options(name).changed(options))
+
+
+def steps_of(work: Any) -> tuple[Stage, ...]:
+    """The steps of a pipeline or a stage. A plain function counts as a stage."""
+    if isinstance(work, Pipeline):
+        return work._steps
+    if not callable(work):
+        raise ConfigError(f"A stage is a function or a class, not {work!r}.")
+    return (work if isinstance(work, Stage) else stage(work),)
+
+
+def name_of(work: object) -> str:
+    return work._name if isinstance(work, Pipeline) else steps_of(work)[0]._options.name
+
+
+def split_arguments(bound: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    positional = [bound[key] for key in sorted(filter(str.isdigit, bound), key=int)]
+    return positional, {key: value for key, value in bound.items() if not key.isdigit()}
+
+
+def _snapshot(value: object) -> object:
+    try:
+        return Snapshot(values.encode(value).to_bytes())
+    except TypeError:
+        return value  # not data, such as a function or a model: it travels with the code

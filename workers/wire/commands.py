@@ -1,0 +1,144 @@
+"""What a client can ask of the head. The command line and the management port use the same."""
+
+from __future__ import annotations
+
+import attrs
+
+from ..datasets.source import Source, SourceFile
+from ..definition import Definition
+from .frames import message
+
+
+@message
+class GetStatus:
+    pass
+
+
+@message
+class Deploy:
+    name: str
+    steps: list[Definition]
+    replace: bool = False
+
+
+@message
+class Undeploy:
+    name: str
+
+
+@message
+class Why:
+    subject: str
+
+
+@message
+class GetLogs:
+    """Lines after number `after`. With `wait_s`, the reply waits that long for one."""
+
+    subject: str
+    after: int = 0
+    wait_s: float = 0.0
+
+
+@message
+class CancelSubject:
+    subject: str
+
+
+@message
+class Drain:
+    node: str
+    grace_s: float = 1.0
+
+
+@message
+class Down:
+    pass
+
+
+@message
+class Flush:
+    """Answered once all that stages have printed so far has been sent to the client."""
+
+
+@message
+class Finish:
+    voter: str
+
+
+@message
+class StartProfile:
+    pass
+
+
+@message
+class StopProfile:
+    pass
+
+
+@message
+class Sees:
+    """Which of these files the head has too."""
+
+    files: list[SourceFile]
+
+
+@attrs.frozen
+class Terms:
+    """What a job may spend. Money is in millionths of a dollar."""
+
+    budget: int | None = None
+    ceiling: int | None = None
+    deadline_s: float | None = None  # from when the job is started
+    fastest: bool = False
+
+
+@message
+class StartJob:
+    name: str
+    steps: list[Definition]  # empty for a deployed name
+    source: Source
+    output: bytes  # as the client knows it; a folder ends in a slash
+    folder: bytes | None  # for its results, beside the output; None if the head cannot see there
+    upload: str  # names the subfolder of prepared input, and what was uploaded
+    carried: list[int]  # the source's files that were uploaded
+    client: str  # the client's host name
+    suffix: str | None = None
+    overwrite: bool = False
+    retry_failed: bool = False
+    max_failures: int | None = None
+    terms: Terms = Terms()
+    replaces: bool = False  # the output exists
+
+
+@message
+class WatchJob:
+    """A job's report, as soon as it has ended or else after `wait_s`."""
+
+    job: str
+    wait_s: float = 0.0
+
+
+@message
+class SteerJob:
+    job: str
+    pause: bool
+
+
+@message
+class Collected:
+    """The client has written the output that the head could not."""
+
+    job: str
+    notes: list[str]
+
+
+@message
+class Assemble:
+    """An order to write a job's output from its results, for the head's clerk."""
+
+    folder: bytes
+    output: bytes
+    count: int
+    suffix: str | None
+    whole: bool  # False writes only the errors file
