@@ -1,0 +1,73 @@
+"""Options and steps that several commands share."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from orchestrator.client.cluster import Cluster
+
+cluster_option = click.option(
+    "--cluster",
+    metavar="FILE",
+    envvar="ORCHESTRATOR_CLUSTER",
+    help="The cluster's cluster.json.  [default: $ORCHESTRATOR_CLUSTER]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+resource_option = click.option(
+    "--resource",
+    "resources",
+    multiple=True,
+    metavar="NAME:COUNT[:DEVICE]",
+    help="How much of a named resource a device has. DEVICE is a GPU's index, or cpu.",
+)
+private_cpus_option = click.option(
+    "--cpus",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="CPU slots of the private cluster.  [default: all]",
+)
+config_option = click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False),
+    help="A cluster.toml, with the pools of machines to rent from.",
+)
+
+
+def ask(cluster: str | None, command: object) -> Any:
+    """Put one command to a named cluster."""
+    from orchestrator.client.cluster import connect
+
+    with connect(cluster) as connected:
+        return connected._session.ask(command)
+
+
+def named_or_private(cluster: str | None, cpus: int | None, config: str | None = None) -> Cluster:
+    from orchestrator.client.cluster import connect, private
+    from orchestrator.head.config import HeadConfig
+
+    if not cluster:
+        return private(HeadConfig(cpus=cpus, config_file=absolute(config)))
+    if cpus is not None or config is not None:
+        flag = "--cpus" if config is None else "--config"
+        raise click.UsageError(f"{flag} is for a private cluster, but {cluster} is named.")
+    return connect(cluster)
+
+
+def absolute(path: str | None) -> bytes | None:
+    return None if path is None else os.fsencode(os.path.abspath(path))
+
+
+def say(text: str) -> None:
+    """Progress and logs go to standard error, so that standard output can be piped."""
+    click.echo(text, err=True)
+
+
+def duration_text(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else "{} h {} min".format(*divmod(minutes, 60))

@@ -1,0 +1,84 @@
+"""The short commands: `why`, `logs`, `cancel`, `drain` and `down`."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+import click
+
+from .common import ask, cluster_option, say
+
+DOWN_WITHIN_S = 120.0
+
+
+@click.command()
+@click.argument("subject", metavar="ID")
+@cluster_option
+def why(subject: str, cluster: str | None) -> None:
+    """Say what a job, a stage or a process group is waiting for."""
+    from orchestrator.workers.wire.commands import Why
+
+    click.echo("\n".join(ask(cluster, Why(subject))) or f"{subject} is not waiting for anything.")
+
+
+@click.command()
+@click.argument("subject", metavar="ID")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
+@cluster_option
+def logs(subject: str, follow: bool, cluster: str | None) -> None:
+    """Show what a job, a stage or a process group has printed."""
+    from orchestrator.client.cluster import connect
+    from orchestrator.workers.wire.commands import GetLogs
+
+    with connect(cluster) as connected:
+        reply = connected._session.ask(GetLogs(subject))
+        while True:
+            for line in reply["lines"]:
+                click.echo(line)
+            if not follow:
+                return
+            reply = connected._session.ask(GetLogs(subject, reply["count"], wait_s=5.0))
+
+
+@click.command()
+@click.argument("subject", metavar="ID")
+@cluster_option
+def cancel(subject: str, cluster: str | None) -> None:
+    """Stop a job or a process group. A job's results so far are kept."""
+    from orchestrator.workers.wire.commands import CancelSubject
+
+    ask(cluster, CancelSubject(subject))
+    say(f"{subject} has ended.")
+
+
+@click.command()
+@click.argument("node")
+@cluster_option
+def drain(node: str, cluster: str | None) -> None:
+    """Hand a node's work to the others, and let it leave."""
+    from orchestrator.workers.wire.commands import Drain
+
+    ask(cluster, Drain(node))
+    say(f"{node} has left.")
+
+
+@click.command()
+@cluster_option
+def down(cluster: str | None) -> None:
+    """Shut the cluster down, with its workers and the machines that it rented."""
+    from orchestrator.client.locate import locate
+    from orchestrator.workers.errors import ClusterLost
+    from orchestrator.workers.wire.channel import dial
+    from orchestrator.workers.wire.commands import Down, GetStatus
+
+    ask(cluster, GetStatus())  # so that a head that was never there is an error
+    with contextlib.suppress(ClusterLost):
+        ask(cluster, Down())
+    endpoint, deadline = locate(cluster), time.monotonic() + DOWN_WITHIN_S
+    with contextlib.suppress(OSError):  # the port closes last of all
+        while time.monotonic() < deadline:
+            dial(endpoint).close()
+            time.sleep(0.05)
+        raise ClusterLost(f"The head is still stopping after {DOWN_WITHIN_S:g} s. See its log.")
+    say("The cluster is down.")

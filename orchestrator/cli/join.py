@@ -1,0 +1,57 @@
+"""`orchestrator join`."""
+
+from __future__ import annotations
+
+import logging
+
+import click
+
+from .common import cluster_option, resource_option
+
+
+@click.command()
+@click.argument("address", required=False, metavar="[HOST:PORT]")
+@cluster_option
+@click.option("--name", help="The node's name. One that returns keeps its rank.  [default: unique]")
+@click.option("--role", default="worker", show_default=True, help="Stages may ask for a role.")
+@click.option("--cpus", type=click.IntRange(min=1), metavar="N", help="CPU slots.  [default: all]")
+@click.option("--gpus", metavar="0,1", help="The GPUs to offer, or none.  [default: all]")
+@resource_option
+def join(
+    address: str | None,
+    cluster: str | None,
+    name: str | None,
+    role: str,
+    cpus: int | None,
+    gpus: str | None,
+    resources: tuple[str, ...],
+) -> None:
+    """Offer this machine to a cluster, as a worker.
+
+    With HOST:PORT, the token comes from $ORCHESTRATOR_TOKEN. The worker needs only to reach that
+    port, and stays until it is drained or the cluster is shut down.
+    """
+    from orchestrator.client.locate import locate
+    from orchestrator.workers.agent import AgentConfig, run_agent
+    from orchestrator.workers.units import capacity, check_name
+    from orchestrator.workers.wire.handshake import Grant
+
+    config = AgentConfig(
+        head=locate(address or cluster, prefer=Grant.JOIN),
+        name=None if name is None else check_name(name, "--name"),
+        role=check_name(role, "--role"),
+        cpus=cpus,
+        gpus=_indexes(gpus),
+        capacities=tuple(map(capacity, resources)),
+    )
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")
+    run_agent(config)
+
+
+def _indexes(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    words = [] if text.strip() in ("", "none") else text.split(",")
+    if not all(word.strip().isdecimal() for word in words):
+        raise click.UsageError(f"--gpus takes indexes such as 0,1, or none, not {text!r}.")
+    return tuple(dict.fromkeys(map(int, words)))

@@ -1,0 +1,93 @@
+"""A job's progress on standard error: a bar on a terminal, and a line now and then in a log."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .common import duration_text, say
+
+RATE_WINDOW_S = 30.0
+LINE_EVERY_S = 10.0
+EXPLAIN_AFTER_S = 3.0  # without progress
+
+
+class _Meter:
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, int]] = deque()
+        self._moved_at = time.monotonic()
+        self._explained: list[str] = []
+
+    def text(self, job: dict[str, Any]) -> str:
+        now, done, samples = time.monotonic(), job["done"], self._samples
+        if samples and done != samples[-1][1]:
+            self._moved_at = now
+        samples.append((now, done))
+        while len(samples) > 2 and now - samples[0][0] > RATE_WINDOW_S:
+            samples.popleft()
+        parts = [f"{done:,}/{job['items']:,}"]
+        if done > samples[0][1]:
+            rate = (done - samples[0][1]) / (now - samples[0][0])
+            parts += [rate_text(rate), f"{duration_text((job['items'] - done) / rate)} left"]
+        if job["failed"]:
+            parts.append(f"{job['failed']:,} failed")
+        if job["budget"] is not None:
+            parts.append(f"${job['spent']:.2f} of ${job['budget']:.2f}")
+        elif job["spent"]:
+            parts.append(f"${job['spent']:.2f}")
+        return ", ".join(parts)
+
+    def news(self, job: dict[str, Any]) -> list[str]:
+        """Why a job that has stood still for a while is waiting, if that has not been said."""
+        reasons: list[str] = job["waiting_for"][:1]
+        if time.monotonic() - self._moved_at < EXPLAIN_AFTER_S or reasons == self._explained:
+            return []
+        self._explained = reasons
+        return reasons
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:,.0f} items/s" if rate >= 100 else f"{rate:.3g} items/s"
+
+
+@contextlib.contextmanager
+def progress(name: str) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives a function to call with each of the job's reports."""
+    meter, said_at = _Meter(), time.monotonic()
+    if not sys.stderr.isatty():
+
+        def log(job: dict[str, Any]) -> None:
+            nonlocal said_at
+            text = meter.text(job)
+            for reason in meter.news(job):
+                say(reason)
+            if time.monotonic() - said_at >= LINE_EVERY_S:
+                said_at = time.monotonic()
+                say(f"{name}: {text}")
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    label, figures = (TextColumn(f"{{task.{key}}}", markup=False) for key in _FIELDS)
+    columns = (label, BarColumn(), TaskProgressColumn(), figures)
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=5
+    ) as bar:
+        task = bar.add_task(name, total=None, figures="")
+
+        def draw(job: dict[str, Any]) -> None:
+            bar.update(task, total=job["items"], completed=job["done"], figures=meter.text(job))
+            for reason in meter.news(job):
+                bar.console.print(reason, markup=False)
+
+        yield draw
+
+
+_FIELDS = ("description", "fields[figures]")

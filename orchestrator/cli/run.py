@@ -1,0 +1,138 @@
+"""`orchestrator run`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .common import (
+    cluster_option,
+    config_option,
+    duration_text,
+    json_option,
+    named_or_private,
+    private_cpus_option,
+    say,
+)
+from .progress import progress, rate_text
+
+if TYPE_CHECKING:
+    from orchestrator.client.jobs import Job
+
+PAUSED = 3
+
+
+@click.command()
+@click.argument("target", metavar="app.py:stage")
+@click.argument("input")
+@click.argument("output")
+@click.option(
+    "--bind",
+    "bindings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Fix one of the stage's arguments: a literal, text, or @FILE.npy for an array.",
+)
+@click.option("--columns", metavar="A,B", help="Read only these columns of a table.")
+@click.option("--as-array", is_flag=True, help="Give a table's row as one float array.")
+@click.option("--suffix", metavar=".png", help="The ending of the files in an output folder.")
+@click.option("--overwrite", is_flag=True, help="Replace a finished output.")
+@click.option("--retry-failed", is_flag=True, help="Keep the successes, and run the rest again.")
+@click.option(
+    "--max-failures",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Stop once more than N items have failed.",
+)
+@click.option("--detach", is_flag=True, help="Print the job's id, and leave it running.")
+@cluster_option
+@private_cpus_option
+@config_option
+@click.option("--budget", type=float, metavar="DOLLARS", help="Never spend more than this.")
+@click.option(
+    "--budget-ceiling", type=float, metavar="DOLLARS", help="Let the budget grow to this."
+)
+@click.option("--deadline", metavar="2h", help="Finish in this time, at the least cost.")
+@click.option("--fastest", is_flag=True, help="Finish as soon as the money allows.")
+@json_option
+def run(
+    target: str,
+    bindings: tuple[str, ...],
+    columns: str | None,
+    detach: bool,
+    cluster: str | None,
+    cpus: int | None,
+    config: str | None,
+    budget: float | None,
+    budget_ceiling: float | None,
+    deadline: str | None,
+    fastest: bool,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Run a stage over every item of INPUT, and write the results to OUTPUT in order.
+
+    \b
+    INPUT   .npy .npz .parquet .csv .tsv .jsonl .txt, a folder, a quoted glob, or range:N
+    OUTPUT  .npy .npz .parquet .csv .jsonl, or a folder ending in /
+
+    With no cluster named, it starts a private one. Repeating an interrupted command resumes it.
+    Exit codes: 0 done, 1 something failed, 2 bad usage or input, 3 paused at the budget.
+    """
+    from orchestrator.client import jobs
+
+    from .targets import load_target
+
+    if detach and not cluster:
+        raise click.UsageError("--detach needs a cluster that stays: name one with --cluster.")
+    terms = jobs.terms_of(budget, budget_ceiling, deadline, fastest)
+    with contextlib.redirect_stdout(sys.stderr):  # what the file prints is not our output
+        stage = load_target(target, bindings)
+    names = None if columns is None else columns.split(",")
+    request = jobs.Request(stage=stage, columns=names, terms=terms, **options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with named_or_private(cluster, cpus, config) as connected:
+        job = jobs.start_job(connected._session, request)
+        if detach:
+            click.echo(json.dumps({"id": job.id, "state": "running"}) if as_json else job.id)
+            return
+        fields = _follow(job, target.rpartition(":")[2])
+    _summarise(job, fields)
+    if as_json:
+        public = {
+            k: v for k, v in fields.items() if k not in ("ended", "uncollected", "waiting_for")
+        }
+        click.echo(json.dumps(public))
+    state = fields["state"]
+    sys.exit(PAUSED if state == "paused" else int(state != "done" or fields["failed"] > 0))
+
+
+def _follow(job: Job, name: str) -> dict[str, Any]:
+    try:
+        with progress(name) as show:
+            return job._follow(on_progress=show)
+    except KeyboardInterrupt:
+        job._session.connection.give_up_soon()
+        job.cancel()
+        say("Interrupted. The results so far are kept: repeat the command to go on.")
+        raise
+
+
+def _summarise(job: Job, fields: dict[str, Any]) -> None:
+    from orchestrator.client.jobs import verdict
+
+    if fields["state"] == "done":
+        fresh, seconds = fields["done"] - fields["resumed"], fields["seconds"]
+        line = f"Wrote {fields['items']:,} items to {fields['output']} in {duration_text(seconds)}"
+        line += f" ({rate_text(fresh / seconds)})." if fresh and seconds > 0 else "."
+        line += f" {fields['resumed']:,} were already done." if fields["resumed"] else ""
+        say(line + (f" Spent ${fields['spent']:.2f}." if fields["spent"] else ""))
+    for note in fields["notes"]:
+        say(note)
+    if fields["state"] != "done" or fields["failed"]:
+        say(verdict(job._report(fields)))

@@ -1,0 +1,271 @@
+"""The async face of a cluster, for asyncio and for trio."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import sys
+import threading
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
+from typing import Any, Self, TypeVar
+
+from orchestrator.scheduler.specs import DEFAULT_PRIORITY
+from orchestrator.workers.errors import ClusterLost, Error
+
+from .cluster import Cluster, Duration, Select, connect
+from .core import Call, Route, Terms
+from .futures import when_answered
+from .jobs import Job, Report
+from .locate import Place
+from .lookahead import Lookahead
+from .session import terms_of
+
+T = TypeVar("T")
+
+
+class _Waker:
+    """Sets events of the running loop from other threads, many in one wake-up."""
+
+    def __init__(self) -> None:
+        self.new_event: Callable[[], Any]
+        self._call_soon: Callable[[Callable[[], None]], object]
+        trio = sys.modules.get("trio")
+        if trio is not None and trio.lowlevel.in_trio_task():
+            self.new_event = trio.Event
+            self._call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        else:
+            self.new_event = asyncio.Event
+            self._call_soon = asyncio.get_running_loop().call_soon_threadsafe
+        self._due: deque[Any] = deque()
+        self._scheduled = False
+
+    def wake(self, event: Any) -> None:
+        self._due.append(event)
+        if not self._scheduled:
+            self._scheduled = True
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                self._call_soon(self._set_all)
+
+    def _set_all(self) -> None:
+        self._scheduled = False
+        while self._due:
+            self._due.popleft().set()
+
+
+class _Pending:
+    """A result that another thread will supply."""
+
+    __slots__ = ("_waker", "call", "event", "failure", "result")
+
+    def __init__(self, waker: _Waker) -> None:
+        self._waker = waker
+        self.event = waker.new_event()
+        self.result: Any = None
+        self.failure: BaseException | None = None
+        self.call: Call | None = None
+
+    def settle(self, result: Any, failure: BaseException | None) -> None:
+        self.result, self.failure = result, failure
+        self._waker.wake(self.event)
+
+    async def get(self) -> Any:
+        await self.event.wait()
+        if self.failure is not None:
+            raise self.failure
+        return self.result
+
+
+async def _in_thread(waker: _Waker, work: Callable[[], T]) -> T:
+    """If the caller is cancelled, the work goes on by itself."""
+    pending = _Pending(waker)
+
+    def run() -> None:
+        try:
+            pending.settle(work(), None)
+        except BaseException as error:
+            pending.settle(None, error)
+
+    threading.Thread(target=run, name="orchestrator", daemon=True).start()
+    result: T = await pending.get()
+    return result
+
+
+class AsyncJob:
+    """A `Job` whose verbs are awaited."""
+
+    def __init__(self, waker: _Waker, job: Job) -> None:
+        self._waker = waker
+        self._job = job
+        self.id = job.id
+
+    async def wait(self, timeout: Duration | None = None, *, check: bool = True) -> Report:
+        return await _in_thread(self._waker, lambda: self._job.wait(timeout, check=check))
+
+    async def cancel(self) -> None:
+        await _in_thread(self._waker, self._job.cancel)
+
+
+class AsyncCluster:
+    """A `Cluster` whose verbs are awaited. Cancelling a task cancels its call."""
+
+    def __init__(self, waker: _Waker, cluster: Cluster) -> None:
+        self._waker = waker
+        self._cluster = cluster
+        self._session = cluster._session
+        self._shipping: dict[Any, Any] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._do(self._cluster.close)
+
+    async def call(
+        self,
+        stage: Any,
+        item: object,
+        *,
+        timeout: Duration | None = None,
+        priority: int = DEFAULT_PRIORITY,
+        select: Select = None,
+        affinity: object = None,
+    ) -> Any:
+        terms = terms_of(timeout, priority, select, affinity)
+        route = self._session.known_route(stage) or await self._route(stage)
+        return await self._finish(self._start(route, item, terms))
+
+    async def map(
+        self,
+        stage: Any,
+        items: Iterable[object] | AsyncIterable[object],
+        *,
+        errors: str = "raise",
+        timeout: Duration | None = None,
+        priority: int = DEFAULT_PRIORITY,
+        select: Select = None,
+        affinity: object = None,
+    ) -> AsyncIterator[Any]:
+        terms = terms_of(timeout, priority, select, affinity)
+        route = await self._do(self._session.route, stage)
+        ahead = Lookahead(route, errors)
+        calls: deque[_Pending] = deque()
+        try:
+            async for item in _each(items):
+                try:
+                    calls.append(self._start(route, item, terms, ahead))
+                except TypeError as error:
+                    calls.append(_Pending(self._waker))
+                    calls[-1].settle(None, error)
+                while calls and (
+                    calls[0].event.is_set() or len(calls) >= ahead.limit or _is_held(calls[-1])
+                ):
+                    yield await self._take(calls.popleft(), errors == "return")
+            while calls:
+                yield await self._take(calls.popleft(), errors == "return")
+        finally:
+            for left in reversed(calls):
+                self._abandon(left)
+
+    async def deploy(self, stage: Any, *, replace: bool = False) -> None:
+        await self._do(self._cluster.deploy, stage, replace=replace)
+
+    async def undeploy(self, name: Any) -> None:
+        await self._do(self._cluster.undeploy, name)
+
+    async def run(self, stage: Any, input: Any, output: Any, **options: Any) -> AsyncJob:
+        job = await self._do(self._cluster.run, stage, input, output, **options)
+        return AsyncJob(self._waker, job)
+
+    async def job(self, id: str) -> AsyncJob:
+        return AsyncJob(self._waker, await self._do(self._cluster.job, id))
+
+    async def finish(self) -> None:
+        await self._do(self._cluster.finish)
+
+    async def status(self) -> dict[str, Any]:
+        return await self._do(self._cluster.status)
+
+    async def _do(self, verb: Callable[..., T], *args: Any, **options: Any) -> T:
+        return await _in_thread(self._waker, functools.partial(verb, *args, **options))
+
+    async def _route(self, stage: Any) -> Route:
+        """Ship a stage once, however many tasks want it at the same moment."""
+        if isinstance(stage, str):
+            return self._session.route(stage)
+        while id(stage) in self._shipping:
+            await self._shipping[id(stage)].wait()
+        self._shipping[id(stage)] = self._waker.new_event()
+        try:
+            return self._session.known_route(stage) or await self._do(self._session.route, stage)
+        finally:
+            self._shipping.pop(id(stage)).set()
+
+    def _start(
+        self, route: Route, item: object, terms: Terms, ahead: Lookahead | None = None
+    ) -> _Pending:
+        session, pending = self._session, _Pending(self._waker)
+        on_done = when_answered(session, pending.settle, ahead.learn if ahead else None)
+        pending.call = session.start(route, item, terms, on_done)
+        session.send(pending.call)
+        return pending
+
+    async def _finish(self, pending: _Pending) -> Any:
+        try:
+            return await pending.get()
+        finally:
+            self._abandon(pending)
+
+    def _abandon(self, pending: _Pending) -> None:
+        if pending.call is not None and pending.call.outcome is None:
+            self._session.abandon(pending.call)
+
+    async def _take(self, pending: _Pending, lenient: bool) -> Any:
+        try:
+            return await self._finish(pending)
+        except (Error, TypeError) as error:
+            if not lenient or isinstance(error, ClusterLost):
+                raise
+            return error
+
+
+def _is_held(pending: _Pending) -> bool:
+    """Whether a call waits behind others of its client for room in the stage's queue."""
+    call = pending.call
+    return call is not None and call.flow.route.window.running > 0 and len(call.flow.backlog) > 4
+
+
+async def _each(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item
+
+
+class _Connecting:
+    def __init__(self, open_blocking: Callable[[], Cluster]) -> None:
+        self._open_blocking = open_blocking
+
+    def __await__(self) -> Generator[Any, None, AsyncCluster]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> AsyncCluster:
+        waker = _Waker()
+        self._cluster = AsyncCluster(waker, await _in_thread(waker, self._open_blocking))
+        return self._cluster
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._cluster.aclose()
+
+
+def aconnect(
+    cluster: Place = None, token: str | None = None, *, name: str | None = None
+) -> _Connecting:
+    """`connect` for asyncio or trio: use it with `async with`, or await it."""
+    return _Connecting(functools.partial(connect, cluster, token, name=name))

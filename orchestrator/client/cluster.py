@@ -1,0 +1,262 @@
+"""The blocking face of a cluster."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import contextlib
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from orchestrator.head.config import HeadConfig
+from orchestrator.scheduler.specs import DEFAULT_PRIORITY, Settings
+from orchestrator.workers import units
+from orchestrator.workers.errors import ClusterLost, Error
+from orchestrator.workers.stage import name_of
+from orchestrator.workers.wire import commands
+
+from . import jobs
+from .background import BackgroundHead
+from .core import Call, Route, Terms
+from .futures import CallFuture, when_answered
+from .locate import Place, locate
+from .lookahead import Lookahead
+from .session import Session, terms_of
+
+PATIENCE_S = 30.0  # for a named cluster's head to come back
+
+Duration = float | str
+Select = str | Iterable[str] | None
+
+
+class Cluster:
+    """A connection to a cluster, from `local` or `connect`. Threads may share it.
+
+    Where a verb takes a `stage`, that is a stage, a pipeline or a deployed name.
+    """
+
+    def __init__(self, session: Session, head: BackgroundHead | None = None) -> None:
+        self._session = session
+        self._head = head
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Disconnect, which cancels unanswered calls. A private cluster ends."""
+        if os.getpid() == self._pid:  # a forked child must not end its parent's cluster
+            atexit.unregister(self.close)
+            try:
+                self._session.close()
+            finally:
+                if self._head is not None:
+                    self._head.stop()
+
+    def call(
+        self,
+        stage: Any,
+        item: object,
+        *,
+        timeout: Duration | None = None,
+        priority: int = DEFAULT_PRIORITY,
+        select: Select = None,
+        affinity: object = None,
+    ) -> Any:
+        """Run one item and return its result.
+
+        `timeout` covers the whole call. `priority` runs from 1, which goes first, to 9. `select`
+        names the keys of a dict result that should come back. Calls with equal `affinity` reach
+        one instance, in order.
+        """
+        session = self._session
+        route = session.known_route(stage) or session.route(stage)
+        terms = terms_of(timeout, priority, select, affinity)
+        return session.result(session.start(route, item, terms, None))
+
+    def submit(
+        self,
+        stage: Any,
+        item: object,
+        *,
+        timeout: Duration | None = None,
+        priority: int = DEFAULT_PRIORITY,
+        select: Select = None,
+        affinity: object = None,
+    ) -> concurrent.futures.Future[Any]:
+        """Like `call`, but return a future. It waits only while the stage's queue is full."""
+        session = self._session
+        route = session.known_route(stage) or session.route(stage)
+        terms = terms_of(timeout, priority, select, affinity)
+        future = CallFuture(session)
+        call = session.start(route, item, terms, when_answered(session, future.settle))
+        if call.outcome is None:
+            future.call = call
+            session.send(call)
+            session.wait_until_sent(call)
+        return future
+
+    def map(
+        self,
+        stage: Any,
+        items: Iterable[object],
+        *,
+        errors: str = "raise",
+        timeout: Duration | None = None,
+        priority: int = DEFAULT_PRIORITY,
+        select: Select = None,
+        affinity: object = None,
+    ) -> Iterator[Any]:
+        """Yield each item's result, in order, reading `items` only a bounded way ahead.
+
+        With `errors="return"`, a failed item yields its exception instead of raising it.
+        """
+        terms = terms_of(timeout, priority, select, affinity)
+        route = self._session.route(stage)
+        return self._map(route, iter(items), terms, Lookahead(route, errors), errors == "return")
+
+    def deploy(self, stage: Any, *, replace: bool = False) -> None:
+        """Keep a stage loaded under its name. Returns when it can serve."""
+        steps = self._session.define(stage)
+        self._session.ask(commands.Deploy(name_of(stage), steps, replace))
+
+    def undeploy(self, name: Any) -> None:
+        """Withdraw a name. Returns when its last call has been answered."""
+        self._session.ask(commands.Undeploy(name if isinstance(name, str) else name_of(name)))
+
+    def run(
+        self,
+        stage: Any,
+        input: Any,
+        output: str | os.PathLike[str],
+        *,
+        columns: Sequence[str] | None = None,
+        as_array: bool = False,
+        suffix: str | None = None,
+        overwrite: bool = False,
+        retry_failed: bool = False,
+        max_failures: int | None = None,
+        budget: float | None = None,
+        budget_ceiling: float | None = None,
+        deadline: Duration | None = None,
+        fastest: bool = False,
+    ) -> jobs.Job:
+        """Start a durable job that writes the result for each item of `input` to `output`.
+
+        The options are those of `orchestrator run`. Repeating an interrupted job resumes it.
+        """
+        request = jobs.Request(
+            stage=stage,
+            input=input,
+            output=os.fspath(output),
+            columns=columns,
+            as_array=as_array,
+            suffix=suffix,
+            overwrite=overwrite,
+            retry_failed=retry_failed,
+            max_failures=max_failures,
+            terms=jobs.terms_of(budget, budget_ceiling, deadline, fastest),
+        )
+        return jobs.start_job(self._session, request)
+
+    def job(self, id: str) -> jobs.Job:
+        """Find a job again."""
+        self._session.ask(commands.WatchJob(id))
+        return jobs.Job(self._session, id)
+
+    def finish(self) -> None:
+        """Vote to stop a cluster that was launched with `--fan-in`."""
+        self._session.ask(commands.Finish(self._session.voter))
+
+    def status(self) -> dict[str, Any]:
+        """What `orchestrator status --json` prints."""
+        status: dict[str, Any] = self._session.ask(commands.GetStatus())
+        return status
+
+    def _map(
+        self, route: Route, items: Iterator[object], terms: Terms, ahead: Lookahead, lenient: bool
+    ) -> Iterator[Any]:
+        session = self._session
+        calls: deque[Call | Exception] = deque()
+        broken: Exception | None = None  # the input's own error, which waits for its turn
+        try:
+            while True:
+                try:
+                    item = next(items)
+                except StopIteration:
+                    break
+                except Exception as error:
+                    broken = error
+                    break
+                try:
+                    calls.append(call := session.start(route, item, terms, None))
+                except TypeError as error:
+                    calls.append(error)
+                else:
+                    session.send(call)
+                    session.wait_until_sent(call)
+                while calls and (_is_answered(calls[0]) or len(calls) >= ahead.limit):
+                    yield self._take(calls.popleft(), ahead, lenient)
+            while calls:
+                yield self._take(calls.popleft(), ahead, lenient)
+        finally:
+            for left in reversed(calls):  # from the back, so that none starts in the meantime
+                if isinstance(left, Call):
+                    session.abandon(left)
+        if broken is not None:
+            raise broken
+
+    def _take(self, call: Call | Exception, ahead: Lookahead, lenient: bool) -> Any:
+        try:
+            if isinstance(call, Exception):
+                raise call
+            return self._session.result(call, ahead.learn)
+        except (Error, TypeError) as error:
+            if not lenient or isinstance(error, ClusterLost):
+                raise
+            return error
+
+
+def _is_answered(call: Call | Exception) -> bool:
+    return isinstance(call, Exception) or call.outcome is not None
+
+
+def connect(cluster: Place = None, token: str | None = None, *, name: str | None = None) -> Cluster:
+    """Connect to a cluster by its cluster.json, or by its address and a token.
+
+    With neither, `$ORCHESTRATOR_CLUSTER` names the file. `name` is this client's in a fan-in.
+    """
+    return Cluster(Session(locate(cluster, token), name, PATIENCE_S))
+
+
+def local(
+    cpus: int | None = None, *, workers: int | None = None, resources: Iterable[str] = ()
+) -> Cluster:
+    """Start a private cluster on this machine, which ends with the `Cluster` or this process.
+
+    It has `workers` nodes of `cpus` slots each; by default, one node with all of the machine.
+    `resources` are as for `--resource`, such as `["decoder:2"]`.
+    """
+    listed = [resources] if isinstance(resources, str) else resources
+    config = HeadConfig(
+        workers=None if workers is None else units.whole(workers, "workers", least=0),
+        cpus=None if cpus is None else units.whole(cpus, "cpus"),
+        settings=Settings(capacities=tuple(map(units.capacity, listed))),
+    )
+    return private(config)
+
+
+def private(config: HeadConfig) -> Cluster:
+    config.owner_pid = os.getpid()
+    head = BackgroundHead(config)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(head.stop)
+        cluster = Cluster(Session(head.ready.endpoint, None, patience_s=0.0), head)
+        on_failure.pop_all()
+    return cluster

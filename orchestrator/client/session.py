@@ -1,0 +1,283 @@
+"""Calls as values: stages to routes, arguments to payloads, and answers back to results."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import itertools
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from orchestrator.scheduler.specs import DEFAULT_PRIORITY
+from orchestrator.workers import units, values
+from orchestrator.workers.blobs import (
+    INLINE_BYTES,
+    BlobLost,
+    Pool,
+    allow_many_descriptors,
+    host_key,
+)
+from orchestrator.workers.courier import Courier
+from orchestrator.workers.definition import Definition
+from orchestrator.workers.errors import ClusterLost, ConfigError, Error
+from orchestrator.workers.rows import form_number
+from orchestrator.workers.shipping import Shipment, ship
+from orchestrator.workers.stage import steps_of
+from orchestrator.workers.units import check_name
+from orchestrator.workers.wire import commands
+from orchestrator.workers.wire import messages as m
+from orchestrator.workers.wire.endpoint import Endpoint
+
+from .connection import Connection
+from .core import MAX_SENDS, Call, Core, Route, Terms
+
+MAX_ROUTES = 128
+PLAIN_TERMS = Terms(DEFAULT_PRIORITY, None, None, None)
+AGAIN = object()  # in place of a result: the call has been sent once more
+
+
+def terms_of(
+    timeout: float | str | None, priority: int, select: str | Iterable[str] | None, affinity: object
+) -> Terms:
+    if timeout is None and priority is DEFAULT_PRIORITY and select is None and affinity is None:
+        return PLAIN_TERMS
+    if units.whole(priority, "priority") > 9:
+        raise ConfigError(f"priority runs from 1, which goes first, to 9, not {priority}.")
+    keys = None if select is None else (select,) if isinstance(select, str) else tuple(select)
+    if keys is not None and not all(isinstance(key, str) for key in keys):
+        raise ConfigError(f"select must be a list of a result's keys, not {select!r}.")
+    timeout_s = None if timeout is None else units.seconds(timeout, "timeout")
+    return Terms(int(priority), timeout_s, None if affinity is None else _spell(affinity), keys)
+
+
+def _spell(affinity: Any) -> str:
+    """Equal affinities are spelled alike, whatever their types."""
+    if isinstance(affinity, tuple):
+        return f"({', '.join(map(_spell, affinity))})"
+    plain = affinity.item() if hasattr(affinity, "item") else affinity
+    if isinstance(plain, int | float) and float(plain).is_integer():
+        plain = int(plain)
+    if " object at 0x" in repr(plain) and not isinstance(plain, str):
+        raise ConfigError(f"affinity must be text, a number or a tuple of them, not {affinity!r}.")
+    return ascii(plain)
+
+
+class Session:
+    def __init__(self, endpoint: Endpoint, name: str | None, patience_s: float) -> None:
+        self.voter = secrets.token_hex(8) if name is None else check_name(name, "name")
+        self._max_large = min(1024, allow_many_descriptors() // 8)  # two descriptors each
+        self.core = Core(self._max_large)
+        self.courier = Courier(endpoint)
+        self.threads = concurrent.futures.ThreadPoolExecutor(8, "orchestrator")
+        self._pool = Pool()
+        self._turns = itertools.count()
+        self._shipping = threading.RLock()
+        self._known: dict[Any, tuple[Route, list[Shipment]]] = {}  # by the user's own object
+        self._has_shipped = False
+        self.connection = Connection(endpoint, name, patience_s, self.core, self._place_soon)
+        self.ask = self.connection.ask
+
+    def close(self) -> None:
+        if self._has_shipped and self.core.connected:
+            with contextlib.suppress(Error, RuntimeError, TimeoutError):  # for their last prints
+                self.threads.submit(self.ask, commands.Flush()).result(2.0)
+        self.connection.close(ClusterLost("The cluster was closed."))
+        self.threads.shutdown(wait=False)
+        self.courier.close()
+        self._pool.clear()
+        self._known.clear()
+
+    def define(self, work: object) -> list[Definition]:
+        """Send a stage's code and bound values as they are now."""
+        shipments = [ship(step) for step in steps_of(work)]
+        self._upload(shipments)
+        return [shipment.definition for shipment in shipments]
+
+    def known_route(self, work: Any) -> Route | None:
+        """The route for a stage or a name, if finding it takes no work."""
+        known = self._known.get(work) if isinstance(work, str) or callable(work) else None
+        if known is None or not all([shipment.is_current() for shipment in known[1]]):
+            return None
+        return known[0]
+
+    def route(self, work: Any) -> Route:
+        """The route for a stage, from its code as it is now, or for a deployed name."""
+        name = check_name(work, "A deployed name") if isinstance(work, str) else None
+        shipments = [] if name else [ship(step) for step in steps_of(work)]
+        key = name or tuple(shipment.definition.spec.key for shipment in shipments)
+        with self._shipping:
+            route = self.core.routes.get(key)
+            if route is None:
+                self._upload(shipments)
+                with self.connection.lock:
+                    if len(self.core.routes) >= MAX_ROUTES:
+                        self.core.drop_idle_route()
+                    route = self.core.add_route(key, shipments, name)
+            if len(self._known) >= MAX_ROUTES:
+                del self._known[next(iter(self._known))]
+            self._known[work] = route, shipments
+        return route
+
+    def start(
+        self, route: Route, value: object, terms: Terms, on_done: Callable[[Call], object] | None
+    ) -> Call:
+        """Capture a value and queue its call. This never waits."""
+        encoded = values.encode(value)
+        small = encoded.size < INLINE_BYTES
+        payload = encoded.to_bytes() if small else None
+        call = self.core.new_call(route, terms, payload, encoded.size, form_number(value))
+        call.on_done = on_done
+        if not small:
+            self._snapshot(call, encoded)
+        with self.connection.lock:
+            self.connection.unattended += on_done is not None
+            self.core.submit(call, time.monotonic())
+        if not call.in_flight:
+            self.connection.follow_up()
+        return call
+
+    def send(self, call: Call) -> None:
+        """See to it that a call that nobody will block on gets sent and answered."""
+        connection = self.connection
+        if len(self.core.calls) <= 1:
+            connection.flush()
+        else:
+            connection.flush_soon()  # its neighbours will share the system call
+        if call.on_done is not None:
+            connection.attend()
+
+    def wait_until_sent(self, call: Call) -> None:
+        """This is where backpressure reaches the producer."""
+        if not call.in_flight and call.outcome is None:
+            self.connection.wait(lambda: call.in_flight or call.outcome is not None)
+
+    def result(self, call: Call, observe: Callable[[Call], None] | None = None) -> Any:
+        """Block until the call is answered, and return or raise its answer."""
+        try:
+            while True:
+                if call.outcome is None:
+                    self.connection.wait(lambda: call.outcome is not None)
+                if observe is not None:
+                    observe(call)
+                if (result := self.collect(call)) is not AGAIN:
+                    return result
+        except BaseException:
+            self.abandon(call)
+            raise
+
+    def collect(self, call: Call) -> Any:
+        """The result of an answered call, or `AGAIN`."""
+        outcome = call.outcome
+        if isinstance(outcome, bytes):
+            result = values.decode(outcome)
+        elif isinstance(outcome, m.BlobRef):
+            try:
+                result = values.decode(self.courier.fetch(outcome), share=True)
+            except BlobLost:
+                result = AGAIN
+            with self.connection.lock:
+                self.core.outbox.append(m.Release([outcome.id]))
+                call.outcome = b""
+                if result is AGAIN:
+                    self.core.again(call, time.monotonic(), "a large result was lost with its node")
+            self.connection.follow_up()
+        else:
+            self._drop_snapshot(call)
+            error = outcome or self.connection.end_error()
+            raise type(error)(*error.args)
+        if call.snapshot is not None and result is not AGAIN:
+            self._drop_snapshot(call)
+        return result
+
+    def is_remote(self, call: Call) -> bool:
+        """Whether collecting the result means a transfer."""
+        return isinstance(call.outcome, m.BlobRef) and call.outcome.host != host_key()
+
+    def abandon(self, call: Call) -> None:
+        """Cancel the call, or throw its answer away."""
+        with self.connection.lock:
+            if isinstance(call.outcome, m.BlobRef):
+                self.core.outbox.append(m.Release([call.outcome.id]))
+                call.outcome = Error("The call was cancelled.")
+            self.core.cancel(call, Error("The call was cancelled."), time.monotonic())
+        self._drop_snapshot(call)
+        self.connection.nudge()
+
+    def attended(self) -> None:
+        """A call that had an `on_done` is over."""
+        with self.connection.lock:
+            self.connection.unattended -= 1
+
+    def _upload(self, shipments: list[Shipment]) -> None:
+        artifacts = {k: v for shipment in shipments for k, v in shipment.artifacts.items()}
+        self._has_shipped = True
+        for attempt in range(MAX_SENDS if artifacts else 0):
+            self.connection.wait(lambda: self.core.connected)
+            if self.core.ended is not None:
+                raise self.connection.end_error()
+            try:
+                return self.courier.upload(artifacts)
+            except OSError as error:
+                if attempt == MAX_SENDS - 1:
+                    raise ClusterLost(f"The stage could not be sent to the head: {error}") from None
+                time.sleep(0.1)
+        return None
+
+    def _snapshot(self, call: Call, encoded: values.Encoded) -> None:
+        if len(self._pool) >= 2 * self._max_large:
+            call.snapshot = None, encoded.to_bytes()
+            return
+        ref, view = self._pool.allocate(encoded.size)
+        encoded.write_into(view)
+        call.snapshot = ref, view
+        if self._is_beside_workers():
+            call.value = ref
+
+    def _drop_snapshot(self, call: Call) -> None:
+        if call.snapshot is not None:
+            ref, call.snapshot = call.snapshot[0], (None, b"")
+            if ref is not None:
+                self._pool.release(ref.id)
+
+    def _is_beside_workers(self) -> bool:
+        here = host_key()
+        return all([host == here for host in self.core.depots.values()])
+
+    def _place_soon(self, call: Call) -> None:
+        with contextlib.suppress(RuntimeError):  # the session has been closed
+            self.threads.submit(self._place, call)
+
+    def _place(self, call: Call) -> None:
+        """Put a large value at some node's depot, from where any worker can have it."""
+        connection, core = self.connection, self.core
+        placed: m.BlobRef | Error | None = None
+        failures = 0
+        while placed is None and call.outcome is None:
+            session, nodes = connection.session, list(core.depots)
+            try:
+                if nodes and core.connected:
+                    placed = self._put(call, nodes[next(self._turns) % len(nodes)], session)
+            except (OSError, Error) as error:
+                if (failures := failures + 1) >= MAX_SENDS:
+                    placed = ClusterLost(f"A large value could not be sent to a node: {error}")
+            if session != connection.session:
+                placed = None  # the head has swept what the old session left
+            if placed is None:
+                time.sleep(0.1 * (1 + failures))
+        with connection.lock:
+            if isinstance(placed, m.BlobRef):
+                call.value = placed
+            elif placed is not None and call.outcome is None:
+                core.finish(call, placed)
+            core.advance(call.flow, time.monotonic())
+        connection.flush()
+        connection.nudge()
+
+    def _put(self, call: Call, node: str, session: int) -> m.BlobRef:
+        with self.connection.lock:
+            self.core.outbox.append(m.Uploading())
+        self.connection.flush_soon()
+        return self.courier.put(node, f"client {session}", call.snapshot[1])

@@ -1,0 +1,52 @@
+"""The processes that the head starts beside itself: its own workers, and one-off chores."""
+
+from __future__ import annotations
+
+import logging
+
+import trio
+
+from orchestrator.workers.agent import AgentConfig
+from orchestrator.workers.errors import Error
+from orchestrator.workers.processes import Family, describe_exit, python_command
+from orchestrator.workers.wire.frames import pack
+
+from .hub import Hub
+
+log = logging.getLogger(__name__)
+
+RESTART_AFTER_S = 0.5
+
+
+class Children:
+    def __init__(self, hub: Hub, family: Family) -> None:
+        self._hub = hub
+        self.family = family
+
+    async def run(self, module: str, order: object) -> str:
+        """Run one of our modules with a message as its input, and return what it prints."""
+        done = await trio.run_process(
+            python_command(module),
+            stdin=pack(order),
+            capture_stdout=True,
+            capture_stderr=True,
+            check=False,
+            env=self.family.environment(),
+            start_new_session=True,  # out of reach of Ctrl-C, which is the head's to handle
+        )
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()
+            raise Error(said or f"A helper process {describe_exit(done.returncode)}.")
+        return done.stdout.decode(errors="replace")
+
+    async def keep_worker(self, config: AgentConfig) -> None:
+        """Run a worker, and start it again unless it left in good order."""
+        while not self._hub.stopping.is_set():
+            try:
+                await self.run("orchestrator.workers.agent", config)
+                return
+            except Error as error:
+                if config.name not in self._hub.world.members.by_name:
+                    raise Error(f"Worker {config.name} could not start: {error}") from None
+                log.warning("Worker %s ended, and is started again: %s", config.name, error)
+                await trio.sleep(RESTART_AFTER_S)

@@ -1,0 +1,127 @@
+"""What the head's services share: the scheduler, and tables of who handles what."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import trio
+
+from orchestrator.scheduler.core import Scheduler
+from orchestrator.scheduler.effects import Effect
+from orchestrator.scheduler.events import Event
+from orchestrator.scheduler.specs import Conflict, Refused
+from orchestrator.store import Store
+from orchestrator.workers.artifacts import Artifacts
+from orchestrator.workers.errors import AuthError, ConfigError, Unschedulable
+from orchestrator.workers.wire.handshake import TIMEOUT_S, Grant
+from orchestrator.workers.wire.link import Link
+
+from .blobs import Blobs
+from .config import HeadConfig
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Opening = Callable[[Link, Any, Grant], Awaitable[None]]
+
+
+class Hub:
+    def __init__(
+        self, config: HeadConfig, folder: Path, store: Store, epoch: int, nursery: trio.Nursery
+    ) -> None:
+        self.config = config
+        self.folder = folder
+        self.store = store
+        self.epoch = epoch  # counts the heads that have run on this state
+        self.nursery = nursery
+        self.scheduler = Scheduler(config.settings)
+        self.world = self.scheduler.world  # for reading only: changes go through `apply`
+        self.artifacts = Artifacts(folder / "artifacts", durable=not config.private)
+        self.blobs = Blobs()
+
+        # Services fill these in as they are built.
+        self.effects: dict[type[Effect], Callable[[Any], None]] = {}
+        self.commands: dict[type, Callable[[Any], Awaitable[Any]]] = {}
+        self.openings: dict[type, tuple[set[Grant], Opening]] = {}  # by first message
+        self.status_parts: list[Callable[[dict[str, Any]], None]] = []  # each adds to the status
+        self.explainers: list[Callable[[str], list[str] | None]] = []  # None: not one of mine
+        self.cancellers: list[Callable[[str], Awaitable[bool]]] = []  # False: not one of mine
+        self.after_planning: list[Callable[[], None]] = []
+        self.closers: list[Callable[[], Awaitable[None]]] = []  # run last to first
+
+        self.stopping = trio.Event()
+        self.farewell: str | None = None  # set if the cluster ends for good, not just this head
+        self._unflushed: dict[Link, None] = {}
+        self._alarm = trio.CancelScope()
+        self._alarm_at = math.inf
+
+    def apply(self, event: Event) -> None:
+        """Tell the scheduler. Follow any number of these with one `settle`."""
+        try:
+            effects = self.scheduler.handle(event, trio.current_time())
+        except Refused as refusal:
+            kind = ConfigError if isinstance(refusal, Conflict) else Unschedulable
+            raise kind(str(refusal)) from None
+        for effect in effects:
+            self.effects[type(effect)](effect)
+
+    def post(self, link: Link, message: object) -> None:
+        """Send a message with the others of this pass."""
+        link.post(message)
+        self._unflushed[link] = None
+
+    def settle(self) -> None:
+        """One planning pass, then one write to each connection that has something coming."""
+        for effect in self.scheduler.plan(trio.current_time()):
+            self.effects[type(effect)](effect)
+        for chore in self.after_planning:
+            chore()
+        for link in self._unflushed:
+            link.flush()
+        self._unflushed.clear()
+        deadline = self.scheduler.next_deadline()
+        if deadline is not None and deadline < self._alarm_at:
+            self._alarm.deadline = self._alarm_at = deadline
+
+    def happen(self, event: Event) -> None:
+        self.apply(event)
+        self.settle()
+
+    async def execute(self, command: object) -> Any:
+        return await self.commands[type(command)](command)
+
+    def stop(self, farewell: str | None) -> None:
+        """End the head. With a farewell, nodes and clients leave too instead of waiting for it."""
+        if not self.stopping.is_set():
+            self.farewell = farewell
+            self.stopping.set()
+
+    async def keep_time(self) -> None:
+        while True:
+            with self._alarm:
+                await trio.sleep_forever()
+            self._alarm, self._alarm_at = trio.CancelScope(), math.inf
+            self.settle()
+
+    async def accept(self, link: Link, grant: Grant) -> None:
+        with trio.fail_after(TIMEOUT_S):
+            opening = await link.expect(*self.openings)
+        allowed, serve = self.openings[type(opening)]
+        if grant is not Grant.ALL and grant not in allowed:
+            raise AuthError(
+                "The join token only lets nodes join."
+                if grant is Grant.JOIN
+                else "The call token only allows calls to deployed names."
+            )
+        await serve(link, opening, grant)
+
+
+async def until(condition: Callable[[], object], within_s: float = math.inf) -> None:
+    """Wait for something that is rare enough to poll for."""
+    with trio.move_on_after(within_s):
+        while not condition():
+            await trio.sleep(0.01)

@@ -1,0 +1,216 @@
+"""Putting the head together, running it, and taking it down."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from orchestrator.store import Store
+from orchestrator.workers.agent import AgentConfig, end_with
+from orchestrator.workers.blobs import allow_many_descriptors
+from orchestrator.workers.courier import Courier
+from orchestrator.workers.errors import ConfigError, Error, printable
+from orchestrator.workers.processes import Family
+from orchestrator.workers.wire import listen
+from orchestrator.workers.wire import messages as m
+from orchestrator.workers.wire.endpoint import DEFAULT_PORT, Endpoint, is_loopback, join_address
+from orchestrator.workers.wire.frames import pack, unpack
+from orchestrator.workers.wire.handshake import Grant
+
+from . import ports
+from .bulk import Bulk
+from .children import Children
+from .config import HeadConfig, Ready, Serve
+from .credentials import Credentials, publish
+from .deployments import Deployments
+from .hub import Hub, until
+from .jobs import Jobs
+from .logs import Logs
+from .nodes import Nodes
+from .runners import Runners
+from .sessions import Sessions
+from .status import Status
+
+log = logging.getLogger(__name__)
+
+
+class Head:
+    """Every service, each built from the hub and the services before it."""
+
+    def __init__(self, hub: Hub, family: Family) -> None:
+        self.hub = hub
+        config = hub.config
+        self.host = config.host or "127.0.0.1"
+        self.advertise = config.advertise or ports.advertised(self.host)
+        self.credentials = Credentials(hub.store)
+        asked = 0 if config.private and config.port is None else config.port
+        self._listener = ports.listen_on(hub.store, "--port", self.host, asked, DEFAULT_PORT)
+        self.port: int = self._listener.getsockname()[1]
+        self.manage_url: str | None = None
+        self.sign_in_url: str | None = None
+        self.has_pools = False
+        self.courier = Courier(self.endpoint(Grant.ALL))
+        self.children = Children(hub, family)
+        self.nodes = Nodes(hub)
+        self.runners = Runners(hub, self.nodes)
+        self.sessions = Sessions(hub, self.nodes)
+        self.bulk = Bulk(hub, self.nodes)
+        self.logs = Logs(hub, self.nodes, self.sessions)
+        self.status = Status(hub)
+        self.deployments = Deployments(hub)
+        self.jobs = Jobs(
+            hub, self.runners, self.bulk, self.deployments, self.courier, self.children
+        )
+
+    def endpoint(self, grant: Grant) -> Endpoint:
+        """How a process on this machine reaches the head."""
+        return Endpoint(ports.reachable(self.host), self.port, self.credentials.tokens[grant])
+
+    async def start(self, announce: Callable[[Ready], None]) -> None:
+        hub, config = self.hub, self.hub.config
+        hub.nursery.start_soon(hub.keep_time)
+        workers = self._start_workers()
+        self.deployments.restore()
+        await self.jobs.restore()
+        hub.nursery.start_soon(listen.serve, self._listener, self.credentials.keyring, hub.accept)
+        await until(lambda: all(name in self.nodes.agents for name in workers))
+        # Stages that need other nodes cannot load until those have been told how to join.
+        serve_first = bool(workers) and not config.settings.expect
+        if serve_first:
+            await self._serve_file()
+        address = join_address(self.advertise, self.port)
+        contents = self.credentials.cluster_file(address, self.manage_url)
+        path = publish(hub.folder, contents)
+        announce(
+            Ready(
+                cluster_file=os.fsencode(path),
+                address=address,
+                endpoint=self.endpoint(Grant.ALL),
+                join_token=self.credentials.tokens[Grant.JOIN],
+                manage_url=self.manage_url,
+                sign_in_url=self.sign_in_url,
+            )
+        )
+        if not serve_first:
+            await self._serve_file()
+
+    def _start_workers(self) -> list[str]:
+        config = self.hub.config
+        count = config.workers
+        if count is None:
+            count = int(is_loopback(self.host) and not self.has_pools)
+        names = [f"local-{number}" for number in range(count)]
+        for number, name in enumerate(names):
+            worker = AgentConfig(
+                head=self.endpoint(Grant.JOIN),
+                name=name,
+                cpus=config.cpus,
+                share=(number, count),
+                owner_pid=os.getpid(),
+            )
+            self.hub.nursery.start_soon(self.children.keep_worker, worker)
+        return names
+
+    async def _serve_file(self) -> None:
+        if (path := self.hub.config.serve) is not None:
+            try:
+                await self.children.run(
+                    "orchestrator.cli.serve", Serve(path, self.endpoint(Grant.ALL))
+                )
+            except Error as error:
+                raise ConfigError(str(error)) from None
+
+
+async def _run(
+    config: HeadConfig, folder: Path, family: Family, announce: Callable[[Ready], None]
+) -> None:
+    with contextlib.closing(Store(folder / "state.db", durable=not config.private)) as store:
+        epoch = store.load("head", int).get("epoch", 0) + 1
+        await store.put("head", "epoch", epoch)
+        async with trio.open_nursery() as nursery:
+            hub = Hub(config, folder, store, epoch, nursery)
+            head = Head(hub, family)
+            nursery.start_soon(_heed_signals, hub)
+            if config.owner_pid is not None:
+                nursery.start_soon(end_with, config.owner_pid, lambda: hub.stop("its owner ended."))
+            nursery.start_soon(head.start, announce)
+            await hub.stopping.wait()
+            for close in reversed(hub.closers):
+                await close()
+            nursery.cancel_scope.cancel()
+
+
+async def _heed_signals(hub: Hub) -> None:
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+        async for _ in signals:
+            if hub.stopping.is_set():
+                hub.nursery.cancel_scope.cancel()
+            hub.stop("the cluster was closed." if hub.config.private else None)
+
+
+@contextlib.contextmanager
+def _state_folder(config: HeadConfig, family: Family) -> Iterator[Path]:
+    named = config.state_dir
+    folder = family.scratch / "state" if named is None else Path(os.fsdecode(named)).absolute()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("a")
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be a state folder: {error.strerror}.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(
+                f"A head is already running on {folder}. Stop it with `orchestrator down`, "
+                "or use another --state-dir."
+            ) from None
+        yield folder
+
+
+def run_head(config: HeadConfig, announce: Callable[[Ready], None]) -> None:
+    """Run until the head is stopped. `announce` is called once it is ready."""
+    allow_many_descriptors()
+    try:
+        with contextlib.closing(Family()) as family, _state_folder(config, family) as folder:
+            trio.run(_run, config, folder, family, announce)
+    except BaseExceptionGroup as group:
+        first: Any = group
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        raise first if isinstance(first, Error) else group from None
+
+
+def main() -> None:
+    """The entry point for a head in the background: config in, and one message out."""
+    config: HeadConfig = unpack(sys.stdin.buffer.read(), [HeadConfig])
+    configure_logging(config)
+    with open(os.dup(1), "wb") as report:
+        os.dup2(2, 1)
+
+        def tell(message: object) -> None:
+            with contextlib.suppress(BrokenPipeError), report:
+                report.write(pack(message))
+
+        try:
+            run_head(config, tell)
+        except Error as error:
+            if report.closed:
+                sys.exit(str(error))
+            tell(m.Failure(type(error).__name__, printable(str(error))))
+
+
+def configure_logging(config: HeadConfig) -> None:
+    if config.private:
+        logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    else:
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%F %T")

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import orchestrator as orc
+from tests.support import Launched
+
+# Seeded, and with no deadline, so that a property test neither flakes nor times anything.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("ORCHESTRATOR_")]:
+    del os.environ[name]
+# `python -m orchestrator` and scripts then use this checkout, from any folder.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A private cluster of two slots, for tests that leave it as they found it."""
+    with orc.local(cpus=2) as shared:
+        yield shared
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts named clusters, and ends them with all that was started through them."""
+    launched = []
+
+    def start(*flags, state="state", **options):
+        launched.append(Launched(tmp_path / state, flags, **options))
+        launched[-1].start()
+        return launched[-1]
+
+    yield start
+    for each in launched:
+        each.stop()
