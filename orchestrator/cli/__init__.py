@@ -57,6 +57,7 @@ for _command in (
     control.logs,
     control.cancel,
     control.drain,
+    control.profile,
     control.down,
 ):
     main.add_command(_command)

@@ -1,4 +1,4 @@
-"""The short commands: `why`, `logs`, `cancel`, `drain` and `down`."""
+"""The short commands: `why`, `logs`, `cancel`, `drain`, `down` and `profile`."""
 
 from __future__ import annotations
 
@@ -82,3 +82,19 @@ def down(cluster: str | None) -> None:
             time.sleep(0.05)
         raise ClusterLost(f"The head is still stopping after {DOWN_WITHIN_S:g} s. See its log.")
     say("The cluster is down.")
+
+
+@click.command()
+@click.argument("path", default="trace.json", type=click.Path(dir_okay=False))
+@click.option("--duration", default="10s", show_default=True, help="Ctrl-C ends it sooner.")
+@cluster_option
+def profile(path: str, duration: str, cluster: str | None) -> None:
+    """Trace the cluster for a while, write a Chrome trace, and name the bottleneck."""
+    from orchestrator.client.cluster import connect
+    from orchestrator.workers.units import seconds
+
+    duration_s = seconds(duration, "--duration")
+    with connect(cluster) as connected, connected.profile(path):
+        with contextlib.suppress(KeyboardInterrupt):
+            say(f"Tracing for {duration}.")
+            time.sleep(duration_s)

@@ -184,6 +184,19 @@ class AsyncCluster:
     async def job(self, id: str) -> AsyncJob:
         return AsyncJob(self._waker, await self._do(self._cluster.job, id))
 
+    async def federate(self, stage: Any, weights: Any, **options: Any) -> AsyncJob:
+        job = await self._do(self._cluster.federate, stage, weights, **options)
+        return AsyncJob(self._waker, job)
+
+    @contextlib.asynccontextmanager
+    async def profile(self, path: Any) -> AsyncIterator[None]:
+        tracing = self._cluster.profile(path)
+        await self._do(tracing.__enter__)
+        try:
+            yield
+        finally:
+            await self._do(tracing.__exit__, None, None, None)
+
     async def finish(self) -> None:
         await self._do(self._cluster.finish)
 

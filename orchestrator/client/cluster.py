@@ -7,7 +7,7 @@ import concurrent.futures
 import contextlib
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from orchestrator.head.config import HeadConfig
@@ -17,7 +17,7 @@ from orchestrator.workers.errors import ClusterLost, Error
 from orchestrator.workers.stage import name_of
 from orchestrator.workers.wire import commands
 
-from . import jobs
+from . import federation, jobs, profiling
 from .background import BackgroundHead
 from .core import Call, Route, Terms
 from .futures import CallFuture, when_answered
@@ -169,6 +169,28 @@ class Cluster:
         """Find a job again."""
         self._session.ask(commands.WatchJob(id))
         return jobs.Job(self._session, id)
+
+    def federate(
+        self,
+        stage: Any,
+        weights: Mapping[str, Any],
+        *,
+        rounds: int = 1,
+        quorum: float | None = None,
+        window: Duration | None = None,
+    ) -> jobs.Job:
+        """Start a job of federated rounds. Its report has the final `weights`.
+
+        On every worker node the stage gets the weights, and returns
+        `{"weights": ..., "samples": n}`. A round closes when all have answered or its `window`
+        ends. `quorum` is a count of updates, or as a float a share of the workers; by default,
+        over half of them.
+        """
+        return federation.federate(self._session, stage, weights, rounds, quorum, window)
+
+    def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """Trace the whole cluster during a `with` block, and write a Chrome trace to `path`."""
+        return profiling.profile(self._session, path)
 
     def finish(self) -> None:
         """Vote to stop a cluster that was launched with `--fan-in`."""

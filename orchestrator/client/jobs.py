@@ -15,7 +15,7 @@ from typing import Any
 
 import attrs
 
-from orchestrator.workers import units
+from orchestrator.workers import units, values
 from orchestrator.workers.datasets.results import DATA, INDEX
 from orchestrator.workers.datasets.source import Source, SourceFile
 from orchestrator.workers.errors import ConfigError, JobFailed, Timeout
@@ -94,6 +94,8 @@ class Job:
             session.connection.persistent -= timeout is None
         if fields.get("uncollected"):
             fields["notes"] += self._collect(fields)
+        if fields.get("federated"):
+            fields["weights"] = values.decode(session.courier.read(m.GetWeights(self.id)))
         session.ask(commands.Flush())
         return fields
 
@@ -119,7 +121,9 @@ class Job:
 
 def verdict(report: Report) -> str:
     """What went wrong, and what to do about it."""
-    if report.state == "done":
+    if report.state == "done" and report.output is None:
+        lines = [f"{report.failed:,} of {report.items:,} rounds had no quorum."]
+    elif report.state == "done":
         lines = [
             f"{report.failed:,} of {report.items:,} items failed, and are listed in "
             f"{errors_file(report.output or '')}. To try only those again, use --retry-failed."

@@ -50,6 +50,7 @@ class Hub:
         self.status_parts: list[Callable[[dict[str, Any]], None]] = []  # each adds to the status
         self.explainers: list[Callable[[str], list[str] | None]] = []  # None: not one of mine
         self.cancellers: list[Callable[[str], Awaitable[bool]]] = []  # False: not one of mine
+        self.busy: list[Callable[[], bool]] = []  # whether there is work that a drain waits for
         self.after_planning: list[Callable[[], None]] = []
         self.closers: list[Callable[[], Awaitable[None]]] = []  # run last to first
 
@@ -93,6 +94,10 @@ class Hub:
 
     async def execute(self, command: object) -> Any:
         return await self.commands[type(command)](command)
+
+    def nodes_of_role(self, role: str) -> list[str]:
+        nodes = self.world.nodes.values()
+        return sorted(n.spec.name for n in nodes if n.spec.role == role and not n.draining)
 
     def stop(self, farewell: str | None) -> None:
         """End the head. With a farewell, nodes and clients leave too instead of waiting for it."""

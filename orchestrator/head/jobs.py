@@ -72,6 +72,7 @@ class Jobs:
         hub.effects[effects.JobBroken] = lambda e: self.running[e.job].end("failed", e.error)
         hub.status_parts.append(self._add_status)
         hub.explainers.append(self._why)
+        hub.busy.append(lambda: bool(self.running))
         hub.cancellers.append(self._cancel)
         bulk.requests[m.ReadInput] = ({Grant.JOIN}, self._read_input)
         bulk.requests[m.PutInput] = (set(), self._put_input)

@@ -14,6 +14,7 @@ from orchestrator.workers.wire import messages as m
 
 from .hub import Hub, until
 from .nodes import Agent, Nodes
+from .runners import definition_of
 from .sessions import Sessions
 
 MAX_LINES = 2000
@@ -60,7 +61,10 @@ class Logs:
         for subject in (spec.name, *jobs):
             self.add(subject, [f"[{source}] {line}" for line in lines])
         for session in self._sessions.open.values():
-            if spec.key in session.hears and session.link.backlog < MAX_UNREAD_BYTES:
+            if (
+                definition_of(spec).spec.key in session.hears
+                and session.link.backlog < MAX_UNREAD_BYTES
+            ):
                 self._hub.post(session.link, m.Said(source, lines))
 
     async def _get(self, command: commands.GetLogs) -> dict[str, object]:

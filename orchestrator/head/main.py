@@ -32,10 +32,13 @@ from .children import Children
 from .config import HeadConfig, Ready, Serve
 from .credentials import Credentials, publish
 from .deployments import Deployments
+from .fan_in import FanIn
+from .federation import Federation
 from .hub import Hub, until
 from .jobs import Jobs
 from .logs import Logs
 from .nodes import Nodes
+from .profiler import Profiler
 from .runners import Runners
 from .sessions import Sessions
 from .status import Status
@@ -70,6 +73,9 @@ class Head:
         self.jobs = Jobs(
             hub, self.runners, self.bulk, self.deployments, self.courier, self.children
         )
+        Federation(hub, self.sessions, self.bulk, self.logs, self.courier)
+        Profiler(hub, self.nodes, self.runners)
+        FanIn(hub, self.sessions)
 
     def endpoint(self, grant: Grant) -> Endpoint:
         """How a process on this machine reaches the head."""

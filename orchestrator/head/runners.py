@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 import attrs
+import trio
 
 from orchestrator.scheduler import effects, events
 from orchestrator.scheduler.specs import StageSpec
@@ -31,6 +32,7 @@ class Made:
     block: Cargo
     failed_rows: list[int]
     first_error: str
+    at: float
 
 
 def definition_of(spec: StageSpec) -> Definition:
@@ -133,7 +135,7 @@ class Runners:
             status, block, size, rows = outcomes[at]
             if not status:
                 failed = [row for row in report.failed_rows if span.start <= row < span.stop]
-                made = Made(cast(Cargo, block), failed, report.first_error)
+                made = Made(cast(Cargo, block), failed, report.first_error, trio.current_time())
                 outcomes[at] = status, made, size, min(rows, span.rows)
         for observer in self.on_report:
             observer(execution, report)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,10 @@ class Session:
     questions: int = 0
     uploads: bool = False  # it may have left large values at depots
 
+    @property
+    def may_command(self) -> bool:
+        return self.grant is Grant.ALL
+
 
 class Sessions:
     def __init__(self, hub: Hub, nodes: Nodes) -> None:
@@ -58,6 +63,7 @@ class Sessions:
         self._ids = itertools.count(1)
         self._owners: dict[int, Callable[[Answers], None]] = {}
         self.open: dict[int, Session] = {}
+        self.on_opened: list[Callable[[Session], None]] = []
         self.on_closed: list[Callable[[Session], None]] = []
         self._handlers: dict[type, Callable[[Session, Any], None]] = {
             m.Submit: self._submit,
@@ -89,11 +95,16 @@ class Sessions:
 
     async def _serve(self, link: Link, opening: m.OpenSession, grant: Grant) -> None:
         hub, failure = self._hub, None
+        # A client that is cut off stops acknowledging our beats, and the kernel then ends it.
+        patience_ms = round(3000 * hub.config.silence_s)
+        link.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience_ms)
         async with trio.open_nursery() as nursery:
             owner = self.add_owner(lambda answers: self._deliver(session, answers))
             session = self.open[owner] = Session(owner, opening.name, link, grant, nursery)
             link.post(m.SessionOpened(owner, hub.epoch, hub.config.silence_s))
             link.send(self._depots())
+            for observer in self.on_opened:
+                observer(session)
             try:
                 await self._listen(session)
             except Exception as error:  # raised outside the nursery, which would wrap it
@@ -220,6 +231,8 @@ class Sessions:
                 raise AuthError("The call token only allows calls to deployed names.")
             if isinstance(command, commands.Deploy | commands.StartJob):
                 session.hears.update(step.spec.key for step in command.steps)
+            elif isinstance(command, commands.Federate):
+                session.hears.add(command.train.spec.key)
             session.link.send(m.Reply(number, await self._hub.execute(command)))
         except Exception as error:
             if not isinstance(error, Error | OSError):

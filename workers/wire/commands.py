@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import attrs
 
+from .. import units
 from ..datasets.source import Source, SourceFile
 from ..definition import Definition
 from .frames import message
@@ -142,3 +143,34 @@ class Assemble:
     count: int
     suffix: str | None
     whole: bool  # False writes only the errors file
+
+
+@message
+class Federate:
+    request: str  # tells a repeat of this command from a new one
+    train: Definition
+    add_up: Definition
+    weights: str  # an artifact
+    rounds: int
+    quorum: int | float | None  # a count, a share of the workers, or None for over half
+    window_s: float | None
+
+
+@message
+class RestartJob:
+    job: str
+    rounds: int | None = None
+    quorum: int | float | None = None
+    window_s: float | None = None
+
+
+def round_settings(
+    rounds: object, quorum: object, window: object
+) -> tuple[int, int | float | None, float | None]:
+    checked: int | float | None = None
+    if isinstance(quorum, float) and 0 < quorum <= 1:
+        checked = quorum
+    elif quorum is not None:
+        checked = units.whole(quorum, "quorum, unless it is a share up to 1.0,")
+    window_s = None if window is None else units.positive(units.seconds(window, "window"), "window")
+    return units.whole(rounds, "rounds"), checked, window_s

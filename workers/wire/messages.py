@@ -389,3 +389,8 @@ class GetJobFile:
 
     job: str
     name: str
+
+
+@message
+class GetWeights:
+    job: str
