@@ -1,0 +1,196 @@
+import json
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+
+import orchestrator as orc
+from tests.stages import arrivals, double, square
+from tests.support import COMMAND, cli, family, is_alive, until
+
+
+def squares(count):
+    return np.arange(count) ** 2
+
+
+def errors_of(output):
+    lines = output.with_name(output.name + ".errors.jsonl").read_text().splitlines()
+    return {row["index"]: row["error"] for row in map(json.loads, lines)}
+
+
+def done_rows(cluster, job):
+    return next(each["done"] for each in cluster.status()["jobs"] if each["id"] == job.id)
+
+
+def test_job_writes_its_answers_in_order_and_leaves_nothing_else(cluster, tmp_path):
+    rows = np.random.default_rng(0).random((5000, 64), "f4")
+    np.save(tmp_path / "in.npy", rows)
+    job = cluster.run(double, tmp_path / "in.npy", tmp_path / "out.npy")
+    report = cluster.job(job.id).wait()
+    assert (report.state, report.items, report.failed, report.spent) == ("done", 5000, 0, 0)
+    assert np.array_equal(np.load(tmp_path / "out.npy"), rows * 2)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npy", "out.npy"]
+
+
+def test_finished_output_is_replaced_only_on_request(cluster, tmp_path):
+    output = tmp_path / "out.npy"
+    cluster.run(double, range(3), output).wait()
+    for options in ({}, {"retry_failed": True}):
+        with pytest.raises(orc.ConfigError, match="--overwrite"):
+            cluster.run(square, range(4), output, **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.npy"]
+    cluster.run(square, range(4), output, overwrite=True).wait()
+    assert list(np.load(output)) == [0, 1, 4, 9]
+
+
+def test_retry_failed_keeps_the_successes_and_allows_new_code(cluster, tmp_path):
+    output, log = tmp_path / "out.npy", tmp_path / "log"
+    with pytest.raises(orc.JobFailed, match="2 of 500 items failed") as caught:
+        cluster.run(square.bind(bad=[7, 300]), range(500), output).wait()
+    assert caught.value.report.failed == 2
+    assert list(errors_of(output)) == [7, 300]
+    assert list(np.load(output)[6:9]) == [36, 0, 64]
+    cluster.run(square.bind(log=log), range(500), output, retry_failed=True).wait()
+    assert sorted(map(int, log.read_text().split())) == [7, 300]
+    assert np.array_equal(np.load(output), squares(500))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "out.npy"]
+
+
+def test_job_stops_early_and_a_repaired_stage_then_runs(cluster, tmp_path):
+    output = tmp_path / "out.npy"
+    report = cluster.run(double, [None] * 50_000, output).wait(check=False)
+    assert (report.state, output.exists()) == ("failed", False)
+    assert "first 100 items all failed" in report.message
+    assert "TypeError" in errors_of(output)[0]
+    report = cluster.run(double, [1, None, None, 2], output, max_failures=1).wait(check=False)
+    assert "more than 1 items failed" in report.message
+
+
+def test_job_whose_stage_cannot_load_fails_once_with_the_traceback(cluster, tmp_path):
+    @orc.stage
+    class Needy:
+        def __init__(self):
+            import no_such_package  # noqa: F401
+
+        def __call__(self, item): ...
+
+    with pytest.raises(orc.JobFailed) as caught:
+        cluster.run(Needy, range(1000), tmp_path / "out.npy").wait()
+    assert str(caught.value).count("Traceback") == 1
+    assert "No module named 'no_such_package'" in str(caught.value)
+    assert not list(tmp_path.iterdir())
+
+
+def test_cancelled_job_resumes_and_changed_code_or_input_is_never_mixed_in(cluster, tmp_path):
+    output, log = tmp_path / "out.npy", tmp_path / "log"
+    stage = square.bind(log=log, gate=tmp_path, gate_at=10).options(instances=1)
+    job = cluster.run(stage, range(400), output)
+    until(lambda: arrivals(tmp_path) and done_rows(cluster, job) == 10)
+    assert cluster.run(stage, range(400), output).id == job.id
+    job.cancel()
+    assert (job.wait(check=False).state, output.exists()) == ("cancelled", False)
+    with pytest.raises(orc.ConfigError, match="code has changed since 10 results"):
+        cluster.run(double, range(400), output)
+    with pytest.raises(orc.ConfigError, match="input has changed"):
+        cluster.run(stage, range(1, 401), output)
+    (tmp_path / "open").touch()
+    cluster.run(stage, range(400), output).wait()
+    assert np.array_equal(np.load(output), squares(400))
+    assert log.read_text().split().count("0") == 1
+
+
+def test_input_that_changes_under_a_job_fails_it(cluster, tmp_path):
+    np.save(tmp_path / "in.npy", np.arange(100_000))
+    stage = square.bind(gate=tmp_path, gate_at=0)
+    job = cluster.run(stage, tmp_path / "in.npy", tmp_path / "out.npy")
+    until(lambda: arrivals(tmp_path))
+    np.save(tmp_path / "in.npy", np.arange(100_000) + 1)
+    (tmp_path / "open").touch()
+    with pytest.raises(orc.JobFailed, match="was changed or removed while the job was running"):
+        job.wait()
+    assert not (tmp_path / "out.npy").exists()
+
+
+APP = """
+import orchestrator as orc
+from tools import maths
+
+print("importing")
+
+@orc.stage
+def scale(x, by=1):
+    if x == 0:
+        print("first item")
+    return maths.apply(x) * by
+"""
+
+
+def test_run_starts_its_own_cluster_and_edited_code_takes_effect(tmp_path):
+    (tmp_path / "app.py").write_text(APP)
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/__init__.py").touch()
+    (tmp_path / "tools/maths.py").write_text("def apply(x):\n    return x + 1\n")
+    command = ("run", "app.py:scale", "range:4", "out.npy", "--cpus", 1, "--json")
+    done = cli(*command, "--bind", "by=10", cwd=tmp_path)
+    assert json.loads(done.stdout).items() >= {"state": "done", "items": 4, "failed": 0}.items()
+    assert "first item" in done.stderr
+    assert "Wrote 4 items" in done.stderr
+    assert list(np.load(tmp_path / "out.npy")) == [10, 20, 30, 40]
+    (tmp_path / "tools/maths.py").write_text("def apply(x):\n    return 6 // (x - 1)\n")
+    done = cli(*command, "--overwrite", cwd=tmp_path, code=1)
+    assert "ZeroDivisionError" in done.stderr
+    assert list(np.load(tmp_path / "out.npy")) == [-6, 0, 6, 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("app.py:scal range:1 out.npy", "Did you mean 'scale'"),
+        ("ap.py:scale range:1 out.npy", "Did you mean 'app.py'"),
+        ("broken.py:f range:1 out.npy", 'broken.py", line 1'),
+        ("app.py:scale range:1 out.npy --budget 0", "budget must be a number above 0"),
+        ("app.py:scale range:1 out.npy --detach", "--cluster"),
+    ],
+)
+def test_bad_usage_exits_with_2_and_names_the_cause(tmp_path, arguments, words):
+    (tmp_path / "app.py").write_text("import orchestrator as orc\nscale = orc.stage(abs)\n")
+    (tmp_path / "broken.py").write_text("import no_such_package\n")
+    assert words in cli("run", *arguments.split(), cwd=tmp_path, code=2).stderr
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_private_cluster_leaves_nothing_and_resumes_when_its_command_is_repeated(tmp_path, how):
+    log, output = tmp_path / "log", tmp_path / "out.npy"
+    binds = [f"--bind=gate={tmp_path}", "--bind=gate_at=10", f"--bind=log={log}"]
+    command = ["run", "tests.stages:square", "range:300", str(output), "--cpus=1", *binds]
+    owner = subprocess.Popen([*COMMAND, *command], stderr=subprocess.PIPE, text=True)
+    index = tmp_path / ".out.npy.job/results.index"
+    until(lambda: arrivals(tmp_path) and index.stat().st_size)
+    processes = family(owner.pid)
+    owner.send_signal(how)
+    until(lambda: not any(map(is_alive, processes)), "every process to end", within_s=15)
+    assert "Traceback" not in owner.communicate()[1]
+    assert not output.exists()
+    (tmp_path / "open").touch()
+    assert "10 were already done" in cli(*command).stderr
+    assert np.array_equal(np.load(output), squares(300))
+    assert log.read_text().split().count("0") == 1
+
+
+def test_detached_job_can_be_watched_read_and_cancelled(launch, tmp_path):
+    head = launch("--cpus", 1)
+    (tmp_path / "app.py").write_text(
+        "import time\ndef f(x):\n    print('on', x)\n    time.sleep(600)\n"
+    )
+    job = head.cli("run", "app.py:f", "range:9", "out.npy", "--detach", cwd=tmp_path).stdout.strip()
+    until(lambda: "on 0" in head.cli("logs", job).stdout)
+    assert job in head.cli("status").stdout
+    head.cli("cancel", job)
+    status = json.loads(head.cli("status", "--json").stdout)
+    assert [each["state"] for each in status["jobs"]] == ["cancelled"]
+    assert status["nodes"][0].keys() >= {"node_id", "role", "rank", "alive", "cpus", "gpus"}
+    processes = family(head.head.pid)
+    head.cli("down")
+    until(lambda: not any(map(is_alive, processes)), "every process to end")
+    assert head.head.wait() == 0
