@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from typing import Protocol
 
 from .catalog import Catalog
 from .effects import Status
@@ -13,18 +14,24 @@ from .specs import DEFAULT_PRIORITY, Conflict, Refused, Route
 from .state import Execution, Instance, Leg, Stage, World
 
 
+class Runners(Protocol):
+    """How calls and jobs get their work back once it has been sent."""
+
+    def recall(self, execution: Execution) -> None: ...
+
+    def abandon(self, execution: Execution, insist: bool = False) -> None: ...
+
+
 class Calls:
-    def __init__(
-        self, world: World, catalog: Catalog, abandon: Callable[[Execution, bool], None]
-    ) -> None:
+    def __init__(self, world: World, catalog: Catalog, runners: Runners) -> None:
         self._world = world
         self._catalog = catalog
-        self._abandon = abandon
+        self._runners = runners
 
     def submit(self, event: Submitted) -> None:
         world, owner = self._world, event.owner
         try:
-            leg = self._catalog.first_leg(self._resolve(event.target))
+            leg = self._catalog.first_leg(self._resolve(event.target, event.affinity))
         except Refused as refusal:
             status = Status.INVALID if isinstance(refusal, Conflict) else Status.REFUSED
             return self._turn_away(event, status, str(refusal))
@@ -36,6 +43,8 @@ class Calls:
         for stage in leg.route:
             stage.calls += len(event.items)
             stage.used_at = world.now
+            if not stage.instances:  # later steps load while the first one runs
+                world.feed(stage)
         mine = world.calls.setdefault(owner, {})
         priority, affinity, select = event.priority, event.affinity, event.select
         for number, cargo, size, form in event.items:
@@ -71,7 +80,7 @@ class Calls:
             self._left(call)
         self._settle(call, status, text)
         if execution is not None:
-            self._abandon(execution, insist)
+            self._runners.abandon(execution, insist)
 
     def fail_all(self, stage: Stage, text: str) -> None:
         for call in stage.queue.calls() + stage.unplaced.calls():
@@ -138,20 +147,30 @@ class Calls:
 
     def place_pins(self, stage: Stage) -> None:
         """Pin the calls that waited for the stage's first instance."""
-        for call in stage.unplaced.calls():
-            stage.unplaced.remove(call)
-            self._left(call)
-            self._enter(call, accepted=True)
+        self._pin_again(stage.unplaced)
 
     def unpin(self, instance: Instance, cause: str) -> None:
         """The instance's state is gone: each of its affinities must hear so once."""
-        if instance.pins:
-            for stage in self._world.stages.values():  # a successor inherits pins
-                for affinity in [a for a, pin in stage.pins.items() if pin is instance]:
-                    stage.pins[affinity] = cause
-            instance.pins = 0
-        for call in instance.pinned.calls():
-            self._mourn(call, cause)
+        pins = instance.stage.pins
+        affinities = [a for a, pin in pins.items() if pin is instance] if instance.pins else []
+        instance.pins = 0
+        if instance.loaded_at is None:  # it had no state to lose
+            for affinity in affinities:
+                del pins[affinity]
+            self._pin_again(instance.pinned)
+        else:
+            pins.update(dict.fromkeys(affinities, cause))
+            for call in instance.pinned.calls():
+                self._mourn(call, cause)
+
+    def _pin_again(self, queue: Queue) -> None:
+        calls = queue.calls()
+        for call in calls:
+            queue.remove(call)
+            self._left(call)
+        for call in sorted(calls, key=lambda call: call.queued_at):
+            self._enter(call, accepted=True)
+            self._world.touch(call.leg.stage)
 
     def _mourn(self, call: Call, cause: str) -> None:
         stage = call.leg.stage
@@ -159,16 +178,23 @@ class Calls:
             return
         if isinstance(stage.pins.get(call.affinity), str):
             del stage.pins[call.affinity]
+        for deployment in self._world.deployments.values():
+            if any(
+                spec.key == stage.spec.key for spec in deployment.sessions.get(call.affinity, ())
+            ):
+                del deployment.sessions[call.affinity]  # starting afresh, it gets the newest code
         text = (
             f"The instance of stage {stage.spec.name!r} that held affinity {call.affinity} is gone "
             f"({cause}), and its state with it. The next call starts afresh."
         )
         self.withdraw(call, Status.CRASHED, text)
 
-    def _resolve(self, target: Route | str) -> Route:
+    def _resolve(self, target: Route | str, affinity: str | None) -> Route:
         if not isinstance(target, str):
             return target
         deployment = self._world.deployments.get(target)
+        if deployment is not None and affinity in deployment.sessions:
+            return deployment.sessions[affinity]
         route = deployment and (deployment.route or deployment.pending)
         if not route:
             names = ", ".join(sorted(self._world.deployments)) or "none"
@@ -196,7 +222,8 @@ class Calls:
             if pinned is None:
                 return None
             queue = pinned
-            call.level, call.turn, call.form = DEFAULT_PRIORITY, None, 0  # order of arrival
+            # One level, so that no call overtakes an earlier one of its affinity.
+            call.level, call.turn, call.form = DEFAULT_PRIORITY, call.affinity, 0
         if accepted or call.leg.previous is not None:
             queue.admit(call)  # `Leg.full` is what bounds the later steps
         elif not queue.offer(call):
@@ -223,6 +250,8 @@ class Calls:
         stage.pins.move_to_end(affinity)
         pin.pinned_at = world.now
         world.dirty_nodes[pin.seat.node] = None
+        for execution in pin.executions:  # pinned work goes before general work
+            self._runners.recall(execution)
         return pin.pinned
 
     def _arrived(self, call: Call) -> None:

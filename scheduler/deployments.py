@@ -87,6 +87,7 @@ class Deployments:
                 self._draining.append((name, stages, owed))
                 continue
             for stage in stages:
+                stage.draining -= 1
                 for instance in () if in_use(stage) else list(stage.instances):
                     if name is not None:
                         instance.pinned_at = None  # undeploying ends its sessions
@@ -101,26 +102,35 @@ class Deployments:
         old = deployment.route
         deployment.route, deployment.pending = deployment.pending, None
         if old is not None:
-            # A session stays with the instance that holds its state.
-            for before, after in zip(self._stages(old), new, strict=False):
-                if before is not after:
-                    after.pins.update(before.pins)
-                    before.pins.clear()
+            self._keep_sessions(deployment, old, new)
             self._let_go(None, old)
         self._world.emit(Serving(name))
+
+    def _keep_sessions(self, deployment: Deployment, old: Route, new: list[Stage]) -> None:
+        """A session stays with the code that holds its state."""
+        leaving = [stage for stage in self._stages(old) if stage not in new]
+        pinned = [affinity for stage in leaving for affinity in stage.pins]
+        under_way = [call.affinity for call in self._owed(leaving) if call.affinity is not None]
+        sessions = deployment.sessions
+        for affinity in pinned + under_way:
+            sessions.setdefault(affinity, old)
+        deployment.sessions = dict(list(sessions.items())[-self._world.settings.max_affinities :])
 
     def _let_go(self, name: str | None, route: Route) -> None:
         stages = self._stages(route)
         for stage in stages:
             stage.deployments -= 1
+            stage.draining += 1
             stage.replaced = False
-        owed = [
+        self._draining.append((name, stages, self._owed(stages)))
+
+    def _owed(self, stages: list[Stage]) -> list[Call]:
+        return [
             call
             for calls in self._world.calls.values()
             for call in calls.values()
             if any(stage in stages for stage in call.leg.route)
         ]
-        self._draining.append((name, stages, owed))
 
     def _stages(self, route: Route | None) -> list[Stage]:
         return [self._world.stages[spec.key] for spec in route or ()]

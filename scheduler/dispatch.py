@@ -11,6 +11,7 @@ from .jobs import Jobs
 from .limits import Account
 from .queues import Batch
 from .state import Instance, Lane, Leg, Node, Seat, Stage, World
+from .timers import rings_by
 
 
 @attrs.define
@@ -199,9 +200,8 @@ class Dispatch:
         return all(seat.gpu is not None and other.lane is seat.lane for other in seat.node.blocked)
 
     def _wake_at(self, stage: Stage, when: float) -> None:
-        alarm = stage.alarm
-        if alarm is None or alarm[2] is None or when < alarm[0]:
-            self._world.timers.cancel(alarm)
+        if not rings_by(stage.alarm, when):
+            self._world.timers.cancel(stage.alarm)
             stage.alarm = self._world.timers.add(when, self._wake, stage)
 
     def _wake(self, stage: Stage) -> None:

@@ -13,13 +13,14 @@ from .queues import Batch
 from .state import Execution, Instance, Leg, Seat, Stage, World
 
 SPEED_MEMORY = 0.7  # the weight of the past in an instance's measured speed
+TIMER_LATENESS_S = 0.005  # made up for, or a high rate would never be reached
 
 
 class Executions:
     def __init__(self, world: World, catalog: Catalog) -> None:
         self._world = world
-        self.calls = Calls(world, catalog, self.abandon)
-        self.jobs = Jobs(world, catalog, self.abandon)
+        self.calls = Calls(world, catalog, self)
+        self.jobs = Jobs(world, catalog, self)
         self.freed_global = False
         # What could still give way (chunks, and batches sent ahead), by priority.
         self._yielding: dict[float, dict[Execution, None]] = {}
@@ -40,7 +41,9 @@ class Executions:
             stage.busy_rows += execution.rows
         stage.job_turn = execution.leg is None
         if stage.spec.rate is not None:
-            stage.rate_free_at = world.now + execution.rows / stage.spec.rate
+            on_time = world.now - stage.rate_free_at < TIMER_LATENESS_S
+            due_at = stage.rate_free_at if on_time else world.now
+            stage.rate_free_at = due_at + execution.rows / stage.spec.rate
         instance.executions.append(execution)
         if len(instance.executions) == 1:
             self.set_busy(instance)
@@ -66,6 +69,8 @@ class Executions:
             self.jobs.finished(execution.leg, execution.spans, event.outcomes)
         elif execution.calls:
             rows = 0 if event.outcomes[0][0] == Status.SKIPPED else execution.rows
+            if execution.calls[0].affinity is not None:
+                instance.pinned_at = self._world.now  # a long call is not idleness
             self.calls.finished(execution.calls, event.outcomes)
         else:
             rows = 0  # handed to others when its recall went unanswered
@@ -120,13 +125,14 @@ class Executions:
             when = world.now + world.settings.recall_s
             execution.timer = world.timers.add(when, self._reclaim, execution)
 
-    def abandon(self, execution: Execution, insist: bool) -> None:
+    def abandon(self, execution: Execution, insist: bool = False) -> None:
         """Nobody wants some of this execution any more. With `insist`, it must really stop."""
         self.recall(execution)
+        execution.must_stop |= insist
         if execution.started_at is None:
             return
         unwanted = all(call.settled for call in execution.calls)
-        if insist or (unwanted and not execution.instance.pins):
+        if execution.must_stop or (unwanted and not execution.instance.pins):
             # Most executions end sooner than a new runner could load.
             when = self._world.now + self._world.settings.cancel_grace_s
             if execution.timer is None:
@@ -193,7 +199,7 @@ class Executions:
             execution.speed = instance.speed
             stage.busy_speed += execution.speed
         if execution.recalled and _is_abandoned(execution):
-            self.abandon(execution, False)  # the recall may have come too late
+            self.abandon(execution)  # the recall may have come too late
         if instance.speed and not instance.retiring:
             stage.single[instance] = None
 

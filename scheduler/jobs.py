@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from .calls import crash_text, forgive, step_text
+from .calls import Runners, crash_text, forgive, step_text
 from .catalog import Catalog, chain
 from .effects import JobBroken, Produced, RowCrashed, Status
 from .events import JobEnded, JobHeld, JobStarted, Outcome, RowsLost
 from .specs import Conflict
-from .state import Execution, Instance, Job, Leg, Span, Stage, World
+from .state import Instance, Job, Leg, Span, Stage, World
 
 MAX_CHUNK_ROWS = 1 << 18
 MAX_SPANS_PER_CHUNK = 64
@@ -18,12 +18,10 @@ CHUNK_GROWTH = 8  # a few quick rows say little about the next ones
 
 
 class Jobs:
-    def __init__(
-        self, world: World, catalog: Catalog, abandon: Callable[[Execution, bool], None]
-    ) -> None:
+    def __init__(self, world: World, catalog: Catalog, runners: Runners) -> None:
         self._world = world
         self._catalog = catalog
-        self._abandon = abandon
+        self._runners = runners
 
     def start(self, event: JobStarted) -> None:
         world = self._world
@@ -65,7 +63,7 @@ class Jobs:
             for instance in list(self._world.instances.values()):
                 for execution in list(instance.executions):
                     if execution.leg in job.legs:
-                        self._abandon(execution, False)
+                        self._runners.abandon(execution)
 
     def fail_all(self, stage: Stage, error: str) -> None:
         for leg in list(stage.steps):

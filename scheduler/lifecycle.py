@@ -52,6 +52,7 @@ class Lifecycle:
         node.draining = True
         for instance in list(node.instances):
             self._executions.retire(instance)
+        for instance in node.instances:
             self._executions.calls.unpin(instance, f"{event.node} was drained")
             self._replace(instance.stage)
         world.timers.add(world.now + event.grace_s, self._evict, node)

@@ -11,7 +11,7 @@ from .effects import StartInstance
 from .executions import Executions
 from .limits import device_label, devices_for
 from .queues import Queue
-from .specs import JOB_PRIORITY, Batching, Gpu
+from .specs import DEFAULT_PRIORITY, JOB_PRIORITY, Batching, Gpu
 from .state import Instance, Lane, Node, Seat, Stage, World
 from .timers import Timer
 
@@ -83,8 +83,11 @@ class Placement:
         work = self._dispatch.work(stage)
         if work is not None:
             return priority_of(work)
-        waiting = stage.unplaced.calls()[:1] if stage.unplaced.items else ()
-        return waiting[0].priority if waiting else NO_WORK
+        if stage.unplaced.items:
+            return min(call.priority for call in stage.unplaced.calls())
+        # Whoever deploys a stage waits for it as a caller would.
+        awaited = stage.deployments and not (stage.instances or stage.replaced)
+        return DEFAULT_PRIORITY if awaited else NO_WORK
 
     def _wanted(self, lane: Lane, urgency: float) -> int:
         stage = lane.stage
@@ -135,16 +138,13 @@ class Placement:
                 started += 1
                 again.append((node, gpu))
             places = again
-        if started or wanted <= 0 or not self._may_evict(lane.stage, urgency):
+        if started or wanted <= 0 or urgency == NO_WORK:
             return bool(started)
         for node, gpu in crowded:
             if self._clear(lane, node, gpu, urgency):
                 claimed.add(node)
                 return True
         return False
-
-    def _may_evict(self, stage: Stage, urgency: float) -> bool:
-        return urgency != NO_WORK or bool(stage.deployments and not stage.instances)
 
     def _devices(self, lane: Lane, node: Node) -> Iterator[tuple[Gpu | None]]:
         stage = lane.stage
@@ -194,7 +194,10 @@ class Placement:
     ) -> bool:
         world, stage = self._world, instance.stage
         left = len(stage.instances) - sum(victim.stage is stage for victim in victims)
-        if stage is rival or instance.loaded_at is None or self._protected(instance, left):
+        if stage is rival or instance.loaded_at is None or self._holds_sessions(instance):
+            return False
+        # Even a deployment lends its room for the last calls of the code that it replaced.
+        if _is_kept(stage, left) and (rival.instances or not rival.draining):
             return False
         theirs = min([self._urgency(stage), *(each.priority for each in instance.executions)])
         if theirs == NO_WORK:  # an instance that was busy a moment ago will be again
@@ -205,15 +208,14 @@ class Placement:
             return True
         return not rival.instances and world.now - instance.loaded_at >= world.settings.residence_s
 
-    def _protected(self, instance: Instance, left: int) -> bool:
-        world, stage = self._world, instance.stage
+    def _holds_sessions(self, instance: Instance) -> bool:
         if instance.pinned.items:
             return True
-        if instance.pins and instance.pinned_at is not None:
-            last_used = world.now if instance.executions else instance.pinned_at
-            if world.now - last_used < world.settings.affinity_idle_s:
-                return True
-        return bool(stage.deployments) and not stage.replaced and left <= 1
+        if not instance.pins or instance.pinned_at is None:
+            return False
+        return self._world.now - instance.pinned_at < self._world.settings.affinity_idle_s or any(
+            call.affinity is not None for each in instance.executions for call in each.calls
+        )
 
     def _sweep(self, _: None) -> None:
         """Unload what has been idle for long, and forget what nothing uses."""
@@ -236,8 +238,14 @@ class Placement:
         self._catalog.forget_unused()
 
     def unload(self, instance: Instance) -> None:
-        if not self._protected(instance, len(instance.stage.instances)):
+        stage = instance.stage
+        if not (self._holds_sessions(instance) or _is_kept(stage, len(stage.instances))):
             self._executions.retire(instance)
+
+
+def _is_kept(stage: Stage, instances: int) -> bool:
+    """A deployed stage keeps its last instance."""
+    return bool(stage.deployments) and not stage.replaced and instances <= 1
 
 
 def _attraction(lane: Lane, node: Node, gpu: Gpu | None) -> tuple[bool, int, float, int]:

@@ -148,8 +148,8 @@ class Queue:
             self.admit(call)
         elif self.policy.reject_when_full:
             return False
-        elif self._standing and call.level < min(*self._standing, *self.lobby.levels, 1e9):
-            self.admit(call)  # or a full queue would make it wait behind less urgent work
+        elif self._outranks(call):
+            self.admit(call)
         else:
             call.queue = self
             self.lobby.add(call)
@@ -259,6 +259,11 @@ class Queue:
             return reach
         self.ripe_at = ripe_at if self.ripe_at is None else min(ripe_at, self.ripe_at)
         return 0
+
+    def _outranks(self, call: Call) -> bool:
+        """Whether the lobby would make the call wait for less urgent work."""
+        is_next = all(call.level < level for level in self.lobby.levels)
+        return is_next and any(call.level < int(level) for level in self._standing)
 
     def _has_room(self, call: Call) -> bool:
         policy = self.policy

@@ -54,6 +54,7 @@ class Stage:
     calls: int = 0  # unsettled, on any route that passes through here
     deployments: int = 0
     replaced: bool = False  # its deployment waits for a successor to load
+    draining: int = 0  # names that it has lost, and still owes answers for
     used_at: float = 0.0
     stats: Stats = attrs.Factory(Stats)
 
@@ -67,7 +68,7 @@ class Stage:
     busy_speed: float = 0.0  # rows a second of the instances that run chunks
     busy_rows: int = 0
     job_turn: bool = False  # a job goes next if it ties with calls
-    rate_free_at: float = 0.0
+    rate_free_at: float = float("-inf")
     alarm: Timer | None = None
 
     pins: OrderedDict[str, Instance | str] = attrs.Factory(OrderedDict)  # text: why it is lost
@@ -188,6 +189,7 @@ class Execution:
     started_at: float | None = None
     speed: float = 0.0  # what it added to its stage's busy_speed
     recalled: bool = False
+    must_stop: bool = False  # one of its calls was cancelled
     timer: Timer | None = None
 
 
@@ -195,6 +197,7 @@ class Execution:
 class Deployment:
     route: Route | None = None  # what serves the name
     pending: Route | None = None  # what will, once it has loaded
+    sessions: dict[str, Route] = attrs.Factory(dict)  # affinities whose state an earlier route has
 
 
 class World:

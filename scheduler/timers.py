@@ -11,6 +11,11 @@ T = TypeVar("T")
 Timer = list[Any]  # [when, serial, action, argument]; a list, so that the heap compares in C
 
 
+def rings_by(timer: Timer | None, when: float) -> bool:
+    """Whether the timer has yet to fire, and will have by `when`."""
+    return timer is not None and timer[2] is not None and timer[0] <= when
+
+
 class Timers:
     def __init__(self) -> None:
         self._heap: list[Timer] = []

@@ -1,0 +1,83 @@
+"""What must be true of the scheduler at every moment, and once it has nothing left to do."""
+
+from collections import Counter
+
+from orchestrator.scheduler.placement import max_runners
+
+
+def check(world):
+    """Recount everything that the scheduler keeps a running count of."""
+    _check_accounts(world)
+    for node in world.nodes.values():
+        _check_node(node)
+    calls = [call for mine in world.calls.values() for call in mine.values()]
+    for call in calls:
+        assert not call.settled
+        assert (call.line is None) != (call.execution is None), "A call is in two places, or none."
+    for stage in world.stages.values():
+        _check_instances(world, stage)
+        _check_queues(stage, calls)
+    for leg in world.routes.values():
+        while leg := leg.next:
+            waiting = [call for call in calls if call.leg is leg and call.queue is not None]
+            assert (leg.rows, leg.bytes) == (len(waiting), sum(call.size for call in waiting))
+    executions = [each for instance in world.instances.values() for each in instance.executions]
+    for leg in (leg for job in world.jobs.values() for leg in job.legs):
+        assert leg.rows == sum(span.rows for span in leg.spans)
+        assert leg.bytes == sum(span.size for span in leg.spans)
+        assert leg.running == sum(s.rows for e in executions if e.leg is leg for s in e.spans)
+
+
+def check_at_rest(world):
+    check(world)
+    assert not any(world.calls.values())
+    assert not (world.jobs or world.instances or world.deployments or world.hungry)
+    assert not any(node.slots.used or node.blocked for node in world.nodes.values())
+    for stage in world.stages.values():
+        assert stage.pins, "A stage is remembered only to tell its affinities of their loss."
+        assert not (stage.calls or stage.deployments or stage.draining)
+        assert not (stage.busy_rows or stage.busy_speed)
+        assert not (stage.ahead or stage.single or stage.steps or any(stage.parked))
+    if not world.stages:
+        assert not (world.routes or len(world.timers) or list(world.limits.accounts()))
+
+
+def _check_accounts(world):
+    held = Counter()
+    for instance in world.instances.values():
+        assert len(instance.executions) <= 2
+        if instance.executions:
+            held.update(dict(instance.seat.demand))
+    for account in {*held, *world.limits.accounts(), *(n.slots for n in world.nodes.values())}:
+        assert account.used == held[account] <= account.capacity
+
+
+def _check_node(node):
+    assert len(node.instances) <= max_runners(node)
+    assert sum(each.stage.spec.memory for each in node.instances) <= node.spec.memory
+    for gpu in node.spec.gpus:
+        residents = [each for each in node.instances if each.seat.gpu == gpu]
+        assert sum(each.stage.spec.gpu_memory for each in residents) <= gpu.memory
+    idle = {i for i in node.instances if not (i.loaded_at is None or i.retiring or i.executions)}
+    assert idle == {instance for seat in node.idle_seats for instance in seat.idle}
+
+
+def _check_instances(world, stage):
+    own = [instance for instance in world.instances.values() if instance.stage is stage]
+    assert set(stage.instances) == {instance for instance in own if not instance.retiring}
+    assert stage.exiting == len(own) - len(stage.instances)
+    assert stage.loading == sum(instance.loaded_at is None for instance in stage.instances)
+    assert stage.busy_rows == sum(e.rows for each in own for e in each.executions if e.leg)
+    for lane in stage.lanes:
+        assert lane.count == sum(instance.seat.lane is lane for instance in stage.instances)
+        assert lane.spec.count is None or lane.count <= lane.spec.count
+
+
+def _check_queues(stage, calls):
+    assert stage.calls == sum(call.leg.route.count(stage) for call in calls)
+    pinned = [c for c in calls if c.leg.stage is stage and c.affinity is not None and c.queue]
+    assert stage.pinned == len(pinned)
+    for queue in (stage.queue, stage.unplaced, *(each.pinned for each in stage.instances)):
+        admitted = [c for c in calls if c.queue is queue and c.line is not queue.lobby]
+        assert (queue.items, queue.bytes) == (len(admitted), sum(call.size for call in admitted))
+        assert queue.waiting == len(queue.calls())

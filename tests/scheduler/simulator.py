@@ -1,0 +1,273 @@
+"""Random work and random faults against the real scheduler. A seed replays exactly.
+
+python -m tests.scheduler.simulator FIRST [LAST]
+"""
+
+import contextlib
+import itertools
+import random
+import sys
+from collections import Counter
+
+import attrs
+
+from orchestrator.scheduler import effects, events
+from orchestrator.scheduler.effects import Status
+from orchestrator.scheduler.specs import Batching, Gpu, LaneSpec, NodeSpec, QueuePolicy, Refused
+
+from . import invariants
+from .rig import Body, Rig, capacities, stage
+
+MEMORY = 8
+LARGEST_DEMAND = 3
+POISON, BAD = 13, 7  # the value or row that crashes some stages, and the one that they raise on
+HEALING_S = 3000
+
+
+class Simulation(Rig):
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.capacity = self.pick(LARGEST_DEMAND, LARGEST_DEMAND + 1)
+        given = capacities(*(f"{name}:{self.capacity}" for name in ("r1", "r2", "g1", "g2")))
+        super().__init__(
+            capacities=self.pick((), given),
+            ignore_resources=self.chance(0.1),
+            affinity_idle_s=10.0,
+            idle_unload_s=self.pick(1.0, 20.0),
+            max_affinities=self.pick(3, 100),
+        )
+        self.lag_s = self.pick(0.0, 0.002, 0.2)
+        self.names = itertools.count()
+        self.nodes = [self._node(n) for n in range(self.random.randint(1, 4))]
+        self.nodes.append(attrs.evolve(self.nodes[0], name="special", role="special"))
+        self.stages = [self._stage(f"s{n}") for n in range(self.random.randint(1, 6))]
+        self.slowness = {node.name: self.pick(1, 1, 5) for node in self.nodes}
+        self.pinned_runs = set()
+        self.last_pinned = {}
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def latency(self):
+        return self.lag_s * self.random.random() ** 4
+
+    def play(self, steps=120):
+        work = [self._calls] * 8 + [self._job, self._deploy, self._undeploy, self._join, self._join]
+        faults = [self._cancel, self._leave, self._end_job, self._hold, self._redo, self._withhold]
+        faults += [self._drain, self._lose, self._crash]
+        moves = work + self.random.sample(faults, self.random.randint(0, len(faults)))
+        pace_s = self.pick(0.02, 0.2, 2.0)
+        for _ in range(steps):
+            with contextlib.suppress(Refused):
+                self.pick(*moves)()
+            self.run(self.random.expovariate(1 / pace_s))
+        self._heal()
+        return self
+
+    def obey(self, orders):
+        super().obey(orders)
+        for order in orders:
+            if isinstance(order, effects.Drained):
+                self.after(0, self._see_off, self.world.nodes.get(order.node))
+
+    def tell(self, event):
+        self.obey(self.scheduler.handle(event, self.now))
+        if self.chance(0.2):  # the head plans once for all the events that came together
+            self.after(0, self.plan)
+        else:
+            self.plan()
+        invariants.check(self.world)
+
+    def began(self, run):
+        """Judge by what the runners really do, and not by the scheduler's own books."""
+        super().began(run)
+        assert len(run.items) <= run.stage.batching.size
+        slots, named = Counter(), Counter()
+        for runner in self.computing():
+            slots[runner.node] += runner.spec.cpus
+            named.update(runner.lane.global_resources)
+            named.update(
+                {(r, runner.node, runner.gpu): n for r, n in runner.lane.resources.items()}
+            )
+        assert all(slots[node.name] <= node.cpus for node in self.nodes), "CPUs are oversubscribed."
+        if not self.world.settings.ignore_resources:
+            assert max(named.values(), default=0) <= self.capacity, "A resource is oversubscribed."
+        if run.job is None and run.items[0].affinity is not None:
+            self._check_pinned(run, *run.items)
+
+    def _check_pinned(self, run, ticket):
+        assert (ticket, run.stage) not in self.pinned_runs, "A call with an affinity ran twice."
+        self.pinned_runs.add((ticket, run.stage))
+        session = ticket.affinity, run.instance
+        assert self.last_pinned.get(session, -1) < ticket.id, "An affinity ran out of order."
+        self.last_pinned[session] = ticket.id
+
+    def _node(self, number):
+        if number == 0:  # large enough for any stage
+            return NodeSpec("n0", self.pick(2, 4), MEMORY, (Gpu(0, memory=MEMORY),))
+        gpus = tuple(Gpu(n, memory=self.pick(4, MEMORY)) for n in range(self.pick(0, 0, 1, 2)))
+        return NodeSpec(f"n{number}", self.pick(1, 2, 4), self.pick(4, MEMORY), gpus)
+
+    def _stage(self, name):
+        size = self.pick(1, 1, 4, 16)
+        counts = self.pick([None], [None], [1], [3], [1, 2])
+        body = Body(
+            seconds=self.pick(0.001, 0.03, 0.4),
+            load_s=self.pick(0.0, 0.3, 2.0),
+            fails_on=self.pick(*[()] * 6, ("n1",), ("n0", "n1", "n2", "n3", "special")),
+            crashes_on=frozenset(self.pick([], [], [POISON])),
+            raises_on=frozenset([BAD]),
+        )
+        return stage(
+            name,
+            body=body,
+            lanes=[self._lane(count) for count in counts],
+            cpus=self.pick(1, 1, 2),
+            memory=self.pick(0, 0, 2, 5),
+            gpu_memory=self.pick(0, 0, 5),
+            batching=Batching(
+                size, self.pick(0.0, 0.0, 0.1), self.pick((), (), (size // 2 or 1,)), size > 1
+            ),
+            queue=QueuePolicy(
+                max_items=self.pick(2, 10, 1000),
+                max_bytes=self.pick(100, 1 << 30),
+                reject_when_full=self.chance(0.2),
+                timeout_s=self.pick(None, None, 0.5),
+                delay_on_timeout=self.chance(0.5),
+            ),
+            rate=self.pick(None, None, None, 3.0, 50.0),
+            role=self.pick(*[None] * 7, "special"),
+        )
+
+    def _lane(self, count):
+        def demands(*names):
+            return {n: self.random.randint(1, LARGEST_DEMAND) for n in names if self.chance(0.25)}
+
+        device = self.pick("cpu", "cpu", "gpu", "any")
+        return LaneSpec(count, device, demands("r1", "r2"), demands("g1", "g2"), self.pick(1, 1, 3))
+
+    def _route(self):
+        return tuple(self.random.choices(self.stages, k=self.pick(1, 1, 1, 2, 3)))
+
+    def _calls(self):
+        target = self.pick("x", "y") if self.chance(0.25) else self._route()
+        affinity = None
+        if self.chance(0.15):
+            target = self.pick(tuple(self.stages[:1]), tuple(self.stages[:2]), "lone")
+            affinity = f"{self.pick(*'abc')} of {len(target)}"  # one route for each session
+        self.submit(
+            target,
+            self.random.choices(range(40), k=self.pick(1, 1, 3, 20)),
+            owner=self.pick(1, 2, 3),
+            size=self.pick(8, 8, 70, 1 << 27),
+            form=self.pick(0, 0, 1),
+            priority=self.pick(5, 5, 5, 1, 9),
+            timeout_s=self.pick(None, None, None, 0.0, 0.1, 3.0),
+            affinity=affinity,
+        )
+
+    def _job(self):
+        self.start_job(f"j{next(self.names)}", self._route(), self.pick(1, 20, 100))
+
+    def _deploy(self):
+        name = self.pick("x", "y", "lone")
+        route = self._route()[: 1 if name == "lone" else None]
+        self.tell(events.Deployed(name, route, replace=self.chance(0.8)))
+
+    def _undeploy(self):
+        self.tell(events.Undeployed(self.pick("x", "y", "lone")))
+
+    def _join(self):
+        self.tell(events.NodeJoined(self.pick(*self.nodes)))
+
+    def _cancel(self):
+        waiting = [ticket for ticket in self.tickets.values() if ticket.status is None]
+        for ticket in self.random.sample(waiting, min(len(waiting), 4)):
+            self.cancel(ticket)
+
+    def _leave(self):
+        self.tell(events.OwnerGone(self.pick(1, 2, 3)))
+
+    def _end_job(self):
+        if self.world.jobs:
+            self.end_job(self.pick(*self.world.jobs))
+
+    def _hold(self):
+        if self.world.jobs:
+            self.tell(events.JobHeld(self.pick(*self.world.jobs), self.pick(None, "It is paused.")))
+
+    def _redo(self):
+        for name in self.world.jobs:
+            job = self.jobs[name]
+            if 0 < len(job.done) < job.rows:
+                row = self.pick(*sorted(job.done))
+                job.done.remove(row)
+                return self.tell(events.RowsLost(name, row, row + 1))
+
+    def _withhold(self):
+        """Promise slots to a process group for a while."""
+
+        def change(node, count):
+            node.slots.withheld += count
+            self.world.dirty_nodes[node] = None
+            self.plan()
+
+        if self.world.nodes:
+            node = self.pick(*self.world.nodes.values())
+            change(node, 1)
+            self.after(self.pick(0.1, 3.0), change, node, -1)
+
+    def _drain(self):
+        self.tell(events.NodeDraining(self.pick(*self.nodes).name, self.pick(0.0, 1.0)))
+
+    def _see_off(self, node):
+        if node is not None and self.world.nodes.get(node.spec.name) is node:
+            self.lose(node.spec.name)
+
+    def _lose(self):
+        self.lose(self.pick(*self.nodes).name)
+
+    def _crash(self):
+        if alive := [runner for runner in self.runners.values() if runner.alive]:
+            self.pick(*alive).die("it was killed by SIGKILL")
+
+    def _heal(self):
+        """With the faults over, everything must be settled, and then everything let go."""
+        self.until(lambda: not any(node.draining for node in self.world.nodes.values()))
+        for node in self.nodes:
+            if node.name not in self.world.nodes:
+                self.tell(events.NodeJoined(node))
+        for name in list(self.world.jobs):
+            self.tell(events.JobHeld(name, None))
+        for name, deployment in list(self.world.deployments.items()):
+            route = (deployment.route or ()) + (deployment.pending or ())
+            if any(spec.memory or spec.gpu_memory for spec in route):  # it may keep others out
+                self.tell(events.Undeployed(name))
+        world = self.world
+        self.until(lambda: not (world.jobs or any(world.calls.values())), HEALING_S)
+        assert all(ticket.status is not None for ticket in self.tickets.values())
+        for name in list(world.deployments):
+            self.tell(events.Undeployed(name))
+        self.run(60)
+        invariants.check_at_rest(world)
+        assert not any(runner.alive for runner in self.runners.values())
+
+    def outcomes(self):
+        return Counter(Status(ticket.status).name for ticket in self.tickets.values())
+
+
+def simulate(seed):
+    try:
+        return Simulation(seed).play()
+    except Exception as error:
+        error.add_note(f"Seed {seed} failed. Replay it: python -m tests.scheduler.simulator {seed}")
+        raise
+
+
+if __name__ == "__main__":
+    first, last = int(sys.argv[1]), int(sys.argv[-1])
+    for seed in range(first, last + 1):
+        print(seed, dict(simulate(seed).outcomes()))

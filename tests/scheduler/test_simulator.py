@@ -1,0 +1,30 @@
+import pytest
+
+from orchestrator.scheduler import dispatch
+from orchestrator.scheduler.calls import Calls
+
+from .simulator import simulate
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_random_faults_break_no_invariant_and_everything_settles(seed):
+    simulate(seed)
+
+
+def test_a_seed_replays_exactly():
+    def history(seed):
+        return [(run.at, run.instance, run.values) for run in simulate(seed).runs]
+
+    assert history(1) == history(1) != history(2)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(dispatch, "shortage"), (Calls, "give_back")],
+    ids=["oversubscribing", "dropping calls"],
+)
+def test_a_broken_scheduler_is_caught_and_the_seed_is_named(monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: None)
+    with pytest.raises(AssertionError, match=r"Seed \d+ failed"):
+        for seed in range(50):
+            simulate(seed)
