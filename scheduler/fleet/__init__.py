@@ -1,0 +1,1 @@
+"""What to rent, for how long, and when to give it back."""

@@ -1,0 +1,253 @@
+"""Renting for one job that has a budget or a deadline."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import attrs
+
+from ..budget import Ledger
+from . import ladder
+from .ladder import Choice, Rung, Task
+from .leases import Leases
+from .market import Market
+from .rentals import Rental, Rentals
+from .specs import Need, Offer, Remark, Rules
+
+LEMON = 0.7  # a node under this part of its type's speed is judged by its own
+TWIN = 1.03  # offers this close in price share the launches
+SAFETY_BOOTS = 2.5  # kept in hand before a deadline: a late preemption costs one
+SAFETY_SHARE = 0.02  # of the time left, too
+
+
+@attrs.frozen
+class Office:
+    """What every buyer works with."""
+
+    rules: Rules
+    ledger: Ledger
+    market: Market
+    rentals: Rentals
+    leases: Leases
+
+
+class Buyer:
+    def __init__(self, office: Office) -> None:
+        self._rules, self._ledger, self._market = office.rules, office.ledger, office.market
+        self._rentals, self._leases = office.rentals, office.leases
+        self._review_at = -math.inf
+        self._changes = -1
+        self._warned = False
+        self.forecast: Rung | None = None
+
+    def act(self, need: Need, task: Task, shares: Mapping[str, float], now: float) -> None:
+        """`shares` is the part of each node that other work leaves to this job."""
+        review = now >= self._review_at
+        if not review and self._changes == self._rentals.changes:
+            return
+        offers = self._market.available(need.places, now)
+        boot_s = max(map(self._market.boot_s, self._market.among(need.places)), default=1.0)
+        if review:
+            self._review_at = now + min(30.0, max(1.0, boot_s / 4))
+        held = self._rentals.active(need.id)
+        for rental in held:
+            if rental.offer.machine in need.speeds:
+                self._ledger.leases[rental.name].trial = False
+        awaiting = self._try_types(need, task, offers, held, now)
+        choices = self._held_choices(need, held, shares, now) + self._new_choices(need, offers)
+        if choices:
+            wanted, kept, pressed = self._choose(need, task, choices, held, boot_s, now)
+            missing = [c for c, n in wanted.counts.items() if not c.held for _ in range(n)]
+            if pressed or not awaiting:
+                missing = self._launch(need, missing, offers, now)
+            if review or pressed:
+                self._judge(need, held, (wanted, kept), missing, pressed, now)
+        self._changes = self._rentals.changes
+
+    def _try_types(
+        self, need: Need, task: Task, offers: Sequence[Offer], held: list[Rental], now: float
+    ) -> bool:
+        """Rent one node of each type that has no history. True if a verdict is due soon."""
+        out = {rental.offer.machine for rental in held}
+        for offer in sorted(offers, key=lambda each: (each.price / each.cpus, each.price)):
+            if offer.machine in need.speeds or offer.machine in out:
+                continue
+            # With nothing known and nothing out, some node has to run whatever it costs.
+            trial = bool(held) or any(each.machine in need.speeds for each in offers)
+            if self._rentals.free(offer.pool) <= 0 or (trial and not self._worth(task, offer)):
+                continue
+            if trial:
+                lease_s = self._leases.trial_s(need.account, offer, now)
+            else:
+                lease_s = self._leases.first_s(need.account, [offer], now)
+            if lease_s is None:
+                continue
+            if name := self._rentals.launch(offer, need.id, need.account, lease_s, now, trial):
+                held.append(self._rentals.all[name])
+                out.add(offer.machine)
+        return any(
+            now < each.asked_at + 2 * self._market.boot_s(each.offer) + 2 * self._grace_s(each)
+            for each in held
+            if each.offer.machine not in need.speeds
+        )
+
+    def _worth(self, task: Task, offer: Offer) -> bool:
+        """Whether a trial would be over while there is still work to gain on."""
+        left_s = math.inf if self.forecast is None else self.forecast.seconds
+        return task.items > 1 and left_s > 2 * self._leases.shortest_s(offer)
+
+    def _held_choices(
+        self, need: Need, held: Sequence[Rental], shares: Mapping[str, float], now: float
+    ) -> list[Choice]:
+        alike: dict[tuple[Offer, float, bool], list[Rental]] = defaultdict(list)
+        for rental in held:
+            if usual := need.speeds.get(rental.offer.machine):
+                speed = need.node_speeds[rental.name] if _is_lemon(need, rental) else usual.cautious
+                share = max(0.1, round(shares.get(rental.name, 1.0), 1))
+                today = self._market.offers.get(rental.offer.id, rental.offer)
+                if share < 1:
+                    today = attrs.evolve(today, price=round(today.price * share))
+                alike[today, speed * share, rental.up].append(rental)
+        return [
+            Choice(
+                offer,
+                speed,
+                sum(self._ready_s(rental, now) for rental in group) / len(group),
+                need.places.get(offer.id, 1),
+                tuple(rental.name for rental in sorted(group, key=lambda each: each.strikes)),
+            )
+            for (offer, speed, _), group in alike.items()
+        ]
+
+    def _ready_s(self, rental: Rental, now: float) -> float:
+        boot_s, waited_s = self._market.boot_s(rental.offer), now - rental.asked_at
+        return 0.0 if rental.joined_at is not None else abs(boot_s - waited_s)
+
+    def _new_choices(self, need: Need, offers: Sequence[Offer]) -> list[Choice]:
+        return [
+            Choice(offer, speed.cautious, self._market.boot_s(offer), need.places[offer.id])
+            for offer in offers
+            if (speed := need.speeds.get(offer.machine))
+        ]
+
+    def _choose(
+        self,
+        need: Need,
+        task: Task,
+        choices: Sequence[Choice],
+        held: Sequence[Rental],
+        boot_s: float,
+        now: float,
+    ) -> tuple[Rung, Rung, bool]:
+        """The fleet to have, a larger one that is tolerated, and whether time presses."""
+        account = self._ledger.accounts[need.account]
+        money = math.inf if account.cap is None else account.cap - account.spent
+        # The ladder counts today's prices, and the ledger the most that they could be.
+        money /= max(c.offer.max_price / c.offer.price if c.offer.price else 1.0 for c in choices)
+        room = Counter({name: pool.max_nodes for name, pool in self._market.pools.items()})
+        planned = {name for choice in choices for name in choice.held}
+        for rental in self._rentals.all.values():
+            room[rental.offer.pool] -= not rental.ending and rental.name not in planned
+        if need.deadline is None:
+            pick = ladder.fastest if need.fastest else ladder.best_value
+            self.forecast = wanted = pick(ladder.climb(task, choices, room), money)
+            return wanted, wanted, False
+
+        left_s = need.deadline - now
+        within_s = left_s * (1 - SAFETY_SHARE) - SAFETY_BOOTS * boot_s
+        rungs = ladder.climb(task, choices, room, max(left_s, 2 * boot_s))
+        sure = [choice for choice in choices if choice.held or not choice.offer.spot]
+        pressed = min(rung.seconds for rung in rungs) > within_s
+        if len(sure) < len(choices) and not all(choice.held for choice in sure):
+            # There must always be time left to finish without any more spot nodes.
+            safe = ladder.climb(task, sure, room, max(left_s, 2 * boot_s))
+            if min(rung.seconds for rung in safe) > within_s:
+                fallback = ladder.fastest(safe, money)
+                if fallback.cost <= money and fallback.seconds <= left_s:
+                    rungs, pressed = safe, True
+        self.forecast = wanted = ladder.in_time(rungs, money, within_s)
+        if wanted.seconds > left_s and not self._warned and not self._is_learning(need, held):
+            self._warned = True
+            limit = "budget" if min(rung.seconds for rung in rungs) <= left_s else "pools"
+            text = f"The deadline is out of reach with the {limit} given. The job goes on."
+            self._rentals.orders.append(Remark(need.account, text))
+        return wanted, ladder.in_time(rungs, money, 0.9 * within_s - boot_s), pressed
+
+    def _is_learning(self, need: Need, held: Sequence[Rental]) -> bool:
+        return any(rental.offer.machine not in need.speeds for rental in held)
+
+    def _launch(
+        self, need: Need, missing: Sequence[Choice], offers: Sequence[Offer], now: float
+    ) -> list[Choice]:
+        """Launch what the pools have room for, and return the rest."""
+        free = {pool: self._rentals.free(pool) for pool in {c.offer.pool for c in missing}}
+        counts = Counter(rental.offer.id for rental in self._rentals.active(need.id))
+        batch, rest = [], []
+        for choice in missing:
+            if free[choice.offer.pool] <= 0:
+                rest.append(choice)
+                continue
+            twins = [offer for offer in offers if _are_twins(offer, choice.offer)]
+            batch.append(min(twins, key=lambda offer: (counts[offer.id], offer.price)))
+            counts[batch[-1].id] += 1
+            free[choice.offer.pool] -= 1
+        while batch and (lease_s := self._leases.first_s(need.account, batch, now)) is None:
+            del batch[len(batch) * 3 // 4 :]
+        for offer in batch:
+            assert lease_s is not None
+            self._rentals.launch(offer, need.id, need.account, lease_s, now)
+        return rest
+
+    def _judge(
+        self,
+        need: Need,
+        held: Sequence[Rental],
+        plans: Sequence[Rung],
+        missing: Sequence[Choice],
+        pressed: bool,
+        now: float,
+    ) -> None:
+        """Strike the nodes that no plan has a place for, and end those that are out."""
+        blocked = Counter(choice.offer.pool for choice in missing)
+        for rental in self._rentals.all.values():
+            blocked[rental.offer.pool] -= bool(rental.ending)
+        wanted, kept = ({n for c, k in plan.counts.items() for n in c.held[:k]} for plan in plans)
+        # Nobody knows that an offer has capacity until it is asked, so swaps start small.
+        arrived = sum(each.answered_at is not None and each.joined_at is None for each in held)
+        swaps = len(held) if pressed else 1 + arrived
+        for rental in sorted(held, key=lambda each: -each.offer.price):
+            pool = rental.offer.pool
+            in_the_way = blocked[pool] > 0 and rental.name not in wanted
+            if not in_the_way and (rental.name in wanted or rental.name in kept):
+                rental.strikes = max(0, rental.strikes - 1)
+            elif self._may_strike(need, rental, now) and (in_the_way or not pressed):
+                rental.strikes += self._rules.strikes if pressed else 1
+                if rental.strikes >= self._rules.strikes and (swaps > 0 or not in_the_way):
+                    swaps -= in_the_way
+                    blocked[pool] -= 1
+                    self._dismiss(need, rental, now)
+
+    def _may_strike(self, need: Need, rental: Rental, now: float) -> bool:
+        measured = rental.name in need.node_speeds and rental.offer.machine in need.speeds
+        return measured and now >= (rental.joined_at or now) + self._grace_s(rental)
+
+    def _grace_s(self, rental: Rental) -> float:
+        grace_s = self._rules.grace_s
+        return max(1.0, self._market.boot_s(rental.offer)) if grace_s is None else grace_s
+
+    def _dismiss(self, need: Need, rental: Rental, now: float) -> None:
+        self._rentals.end(rental, "it is poor value")
+        if _is_lemon(need, rental):
+            self._market.shun(rental.offer, now)
+
+
+def _is_lemon(need: Need, rental: Rental) -> bool:
+    usual = need.speeds[rental.offer.machine]
+    return need.node_speeds.get(rental.name, math.inf) < LEMON * usual.cautious
+
+
+def _are_twins(offer: Offer, chosen: Offer) -> bool:
+    same = (offer.pool, offer.machine, offer.spot) == (chosen.pool, chosen.machine, chosen.spot)
+    return same and offer.price <= TWIN * chosen.price

@@ -1,0 +1,118 @@
+"""How long leases are. They shorten, all alike, to fit the money that is left."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..budget import Ledger, cost
+from .market import Market
+from .rentals import Rental, Rentals
+from .specs import Offer, Renew, Rules
+
+NOTICE_S = 1.0  # a node is drained this long before its lease runs out
+AT_RISK = 0.25  # of the money left: what a head that dies can lose
+SHORT_S = 20.0  # under this, a lease is not shortened only to limit that loss
+TRIAL_BOOTS = 3  # the length of a trial's lease, money allowing
+
+
+class Leases:
+    def __init__(
+        self, rules: Rules, ledger: Ledger, market: Market, rentals: Rentals, head_price: int
+    ) -> None:
+        self._rules = rules
+        self._ledger = ledger
+        self._market = market
+        self._rentals = rentals
+        self._head_price = head_price
+
+    def shortest_s(self, offer: Offer) -> float:
+        """The least lease in which a node would boot and do some work."""
+        return min(1.5 * self._market.boot_s(offer) + 2 * NOTICE_S, self._rules.boot_timeout_s)
+
+    def least_cost(self, offer: Offer) -> int:
+        seconds = max(offer.min_billed_s, self.shortest_s(offer) + offer.shutdown_s)
+        return cost(offer.max_price, seconds)
+
+    def affords(self, account: str, offer: Offer, now: float) -> bool:
+        return self.first_s(account, [offer], now) is not None
+
+    def first_s(self, account: str, offers: Sequence[Offer], now: float) -> float | None:
+        """The lease for nodes that are launched together, or None if it would be too short."""
+        while True:
+            seconds = self._horizon_s(account, offers, now)
+            shortest_s = max(map(self.shortest_s, offers))
+            if seconds >= shortest_s and sum(map(self.least_cost, offers)) <= self._ledger.room(account):
+                wanted_s = max(AT_RISK * seconds, 3 * shortest_s, SHORT_S)
+                return min(seconds, wanted_s, self._rules.boot_timeout_s)
+            if len(offers) > 1 or not self._ledger.accounts[account].grow():
+                return None
+
+    def trial_s(self, account: str, offer: Offer, now: float) -> float | None:
+        """The lease for a trial, or None if the part of the budget that is for trials is used."""
+        seconds = self.first_s(account, [offer], now)
+        allowance = self._allowance(account)
+        if seconds is None or self.least_cost(offer) > allowance:
+            return None
+        if allowance == math.inf or not offer.max_price:
+            return seconds
+        paid_s = math.floor(allowance * 3600 / offer.max_price) - offer.shutdown_s
+        return min(seconds, paid_s, max(TRIAL_BOOTS * self.shortest_s(offer), SHORT_S))
+
+    def renew(self, account: str, rentals: Sequence[Rental], now: float) -> None:
+        """Extend what is running low, and end what cannot be extended."""
+        ledger = self._ledger
+        seconds = self._horizon_s(account, (), now)
+        while seconds < SHORT_S and self._is_last(rentals, now) and ledger.accounts[account].grow():
+            seconds = self._horizon_s(account, (), now)
+        seconds = min(seconds, max(AT_RISK * seconds, SHORT_S), self._rules.lease_s)
+        for rental in rentals:
+            lease = ledger.leases[rental.name]
+            until = now + (min(seconds, SHORT_S) if lease.trial else seconds)
+            due = rental.up and lease.until - now < 2 / 3 * (until - now)
+            allowed = due and (not lease.trial or lease.extension(until) <= self._allowance(account))
+            if allowed and ledger.extend(rental.name, until):
+                self._rentals.orders.append(Renew(rental.name, until))
+            elif rental.billing and lease.until - now <= NOTICE_S:
+                self._expire(rental, now)
+
+    def _expire(self, rental: Rental, now: float) -> None:
+        lease = self._ledger.leases[rental.name]
+        self._rentals.end(rental, "its lease ran out")
+        if rental.joined_at is None and (pool := self._market.pools.get(lease.pool)):
+            pool.boot_s = seconds = lease.until - lease.since  # so that the next lease is longer
+            error = f"Node {rental.name} had not joined after {seconds:.0f} s."
+            self._rentals.boot_failed(rental, lease.sponsor, error, now)
+
+    def _is_last(self, rentals: Sequence[Rental], now: float) -> bool:
+        """Whether some node is about to be lost for want of money."""
+        leases = [self._ledger.leases[rental.name] for rental in rentals if rental.up]
+        return any(not lease.trial and lease.until - now < SHORT_S / 4 for lease in leases)
+
+    def _allowance(self, account: str) -> float:
+        books = self._ledger.accounts[account]
+        if books.cap is None:
+            return math.inf
+        reserved = sum(lease.reserved for lease in self._ledger.sponsored(account) if lease.trial)
+        return self._rules.trial_share * books.cap - books.on_trials - reserved
+
+    def _horizon_s(self, account: str, new: Sequence[Offer], now: float) -> float:
+        """How long the account could keep its nodes, some new ones, and the head.
+
+        A lease cannot be taken back, so one that already runs past the horizon is left out.
+        """
+        money = self._ledger.room(account) * 3600
+        if money == math.inf:
+            return math.inf
+        rate = self._head_price + sum(offer.max_price for offer in new)
+        money -= sum(offer.max_price * (offer.shutdown_s + 1) for offer in new)
+        active = [
+            (lease.until - now, lease.price)
+            for name, lease in self._ledger.leases.items()
+            if lease.sponsor == account and not self._rentals.all[name].ending
+        ]
+        for left_s, price in sorted(active):
+            if rate and money / rate <= left_s:
+                break
+            money, rate = money + price * left_s, rate + price
+        return max(0.0, money / rate) if rate else math.inf

@@ -1,0 +1,77 @@
+"""What is on offer, and what experience says about it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+import attrs
+
+from .specs import Offer
+
+MAX_BOOT_FAILURES = 3
+FORGIVE_BOOTS_S = 300.0
+MAX_SHUN_S = 600.0
+
+
+@attrs.define(eq=False)
+class Pool:
+    max_nodes: int
+    offers: dict[str, Offer] | None = None  # None until the provider has answered
+    boot_s: float | None = None  # as timed
+    failures: int = 0  # boots in a row
+    failed_at: float = -math.inf
+    error: str = ""
+
+
+class Market:
+    def __init__(self, max_nodes: Mapping[str, int]) -> None:
+        self.pools = {name: Pool(limit) for name, limit in max_nodes.items()}
+        self.offers: dict[str, Offer] = {}
+        self._shunned: dict[str, tuple[float, float]] = {}  # until when, and for how long
+
+    def quote(self, pool: str, offers: Iterable[Offer]) -> None:
+        self.pools[pool].offers = {offer.id: offer for offer in offers}
+        self.offers = {k: v for each in self.pools.values() for k, v in (each.offers or {}).items()}
+
+    def boot_s(self, offer: Offer) -> float:
+        pool = self.pools.get(offer.pool)
+        return offer.boot_s if pool is None or pool.boot_s is None else pool.boot_s
+
+    def among(self, ids: Iterable[str]) -> list[Offer]:
+        return [self.offers[id] for id in ids if id in self.offers]
+
+    def available(self, ids: Iterable[str], now: float) -> list[Offer]:
+        return [
+            offer
+            for offer in self.among(ids)
+            if self._shunned.get(offer.id, (now,))[0] <= now and not self.broken(offer.pool, now)
+        ]
+
+    def broken(self, name: str, now: float) -> bool:
+        pool = self.pools[name]
+        return pool.failures >= MAX_BOOT_FAILURES and now < pool.failed_at + FORGIVE_BOOTS_S
+
+    def shun(self, offer: Offer, now: float) -> None:
+        """Leave an offer alone for a while, and for longer each time."""
+        until, span_s = self._shunned.get(offer.id, (now, self.boot_s(offer) / 4))
+        if until <= now:
+            span_s = min(MAX_SHUN_S, max(1.0, 2 * span_s))
+            self._shunned[offer.id] = now + span_s, span_s
+
+    def booted(self, offer: Offer, seconds: float | None) -> None:
+        self._shunned.pop(offer.id, None)
+        if pool := self.pools.get(offer.pool):
+            pool.failures = 0
+            if seconds is not None:
+                pool.boot_s = seconds if pool.boot_s is None else (3 * pool.boot_s + seconds) / 4
+
+    def failed(self, name: str, error: str, now: float) -> None:
+        if pool := self.pools.get(name):
+            pool.failures += 1
+            pool.failed_at, pool.error = now, error
+
+    def forgive(self) -> None:
+        """A new job deserves a new try: its user may have mended what failed."""
+        for pool in self.pools.values():
+            pool.failures = 0
