@@ -20,7 +20,7 @@ import trio
 
 from orchestrator.scheduler.specs import Capacity, NodeSpec
 
-from . import machine
+from . import lease, machine
 from .artifacts import Artifacts
 from .blobs import Pool, allow_many_descriptors, host_key
 from .courier import Courier
@@ -92,7 +92,9 @@ class Agent:
 
     async def _heed_signals(self, scope: trio.CancelScope) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-            async for _ in signals:
+            async for number in signals:
+                if self._leaving and number == signal.SIGTERM:
+                    continue  # Slurm signals every process of a job, and our parent passes it on
                 if self._leaving or self._link is None:
                     scope.cancel()
                 else:
@@ -173,6 +175,7 @@ class Agent:
         )
         return {
             m.Beat: lambda beat: link.send(m.Beat(beat.head_clock, time.monotonic())),
+            lease.Renew: lease.renew,
             m.StartRunner: runners.start,
             m.StopRunner: runners.stop,
             m.FlushOutput: runners.flush,

@@ -247,7 +247,7 @@ class Core:
 
     def _has_room(self, call: Call) -> bool:
         flow = call.flow
-        if not flow.items:
+        if not flow.items or not self.connected:
             return self.connected
         window = flow.route.window
         if flow.items >= window.queued + window.running or flow.large >= self._max_large:
