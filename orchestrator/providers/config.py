@@ -12,13 +12,15 @@ from typing import Any, TypeVar
 import attrs
 
 from orchestrator.workers import units
+from orchestrator.workers.datasets.text import read_text
 from orchestrator.workers.errors import ConfigError, suggestion
 
 T = TypeVar("T")
 Reader = Callable[[Any, str], Any]  # from a value, and what to call it in an error
 
 MICRO = 1_000_000
-SHORTEST_WALLTIME_S = 120
+SHORTEST_WALLTIME_S = 300
+TABLES = ("head", "fleet", "pool")
 
 
 def _key(read: Reader, default: Any = attrs.NOTHING) -> Any:
@@ -174,6 +176,7 @@ class KubernetesPool(Pool):
     memory: int | None = _key(_size, None)
     walltime: float = _key(_walltime, 86400.0)
     pod_spec: dict[str, Any] = _key(_table, attrs.Factory(dict))
+    container_spec: dict[str, Any] = _key(_table, attrs.Factory(dict))
 
 
 @attrs.frozen(kw_only=True)
@@ -209,11 +212,12 @@ POOLS: dict[str, type[Pool]] = {
 class ClusterConfig:
     head: Head = Head()
     pools: tuple[Pool, ...] = ()
+    fleet: dict[str, Any] = attrs.Factory(dict)  # the policy's settings, which it reads itself
 
 
 def read_config(path: Path) -> ClusterConfig:
     try:
-        text = path.read_text("utf-8-sig")
+        text = read_text(path)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     try:
@@ -225,8 +229,8 @@ def read_config(path: Path) -> ClusterConfig:
 def parse_config(text: str) -> ClusterConfig:
     tables = _parse_toml(text)
     for key in tables:
-        if key not in ("head", "pool"):
-            hint = suggestion(key, ("head", "pool")) or " Keys go under [head] or [[pool]]."
+        if key not in TABLES:
+            hint = suggestion(key, TABLES) or " Keys go under [head] or [[pool]]."
             raise ConfigError(f"There is no table {key!r}.{hint}")
     listed = tables.get("pool", [])
     if not isinstance(listed, list):
@@ -235,11 +239,11 @@ def parse_config(text: str) -> ClusterConfig:
     names = [pool.name for pool in pools]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ConfigError(f"Two pools are named {repeated!r}. Give each a name of its own.")
-    return ClusterConfig(_build(Head, _table(tables.get("head", {}), "[head]"), "[head]"), pools)
+    head, fleet = (_table(tables.get(key, {}), f"[{key}]") for key in ("head", "fleet"))
+    return ClusterConfig(_build(Head, head, "[head]"), pools, fleet)
 
 
 def _parse_toml(text: str) -> dict[str, Any]:
-    text = re.sub(r"\r\n?", "\n", text)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,0 +1,87 @@
+"""The script that makes a machine a node. It holds secrets, so it is never an argument."""
+
+from __future__ import annotations
+
+import importlib.resources
+import os
+import shlex
+from collections.abc import Sequence
+
+from orchestrator.workers.processes import python_command
+
+from .base import BootFailed, Order
+from .config import Pool
+
+OUTPUT_CHARACTERS = 4000
+NOT_INSTALLED = (
+    "The pool's `python` must be Python 3.11 or later, with this package installed. "
+    "Install it from a wheel or a checkout, in the image or in the pool's `setup`."
+)
+
+
+def shell_script(file: str, /, **variables: object) -> str:
+    """One of this package's scripts, below the variables that it reads."""
+    lines = [f"{key}={shlex.quote(str(value))}" for key, value in variables.items()]
+    text = importlib.resources.files(__package__).joinpath(file).read_text()
+    return "\n".join([*lines, text])
+
+
+def node_script(
+    pool: Pool,
+    order: Order,
+    *,
+    head_python: bool = False,
+    gpus: Sequence[int] | None = None,
+    notice_url: str | None = None,
+    since_power_on: bool = False,
+) -> str:
+    """`head_python` is for machines that see the head's files. `gpus` of None is all in sight."""
+    python = None if head_python and pool.python is None else pool.python or "python3"
+    join = ["join", order.head, f"--name={order.name}", f"--role={pool.role}"]
+    if order.offer.cpus:
+        join.append(f"--cpus={order.offer.cpus}")
+    if gpus is not None or not order.offer.gpus:
+        join.append(f"--gpus={','.join(map(str, gpus or ())) or 'none'}")
+    boot = ['rm -f "$0"', *_environment(pool), *_setup(pool)]
+    if python is not None:
+        complain = f"echo {shlex.quote(NOT_INSTALLED)} >&2; exit 1"
+        boot.append(f"{python} -P -c 'import orchestrator.workers' || {{ {complain}; }}")
+    if notice_url is not None:
+        boot.append(f"{python} -P -m orchestrator.workers.notice {shlex.quote(notice_url)} $$ &")
+    if python is None:
+        command = shlex.join(python_command("orchestrator.cli", *join))
+    else:
+        command = f"{python} -P -m orchestrator {shlex.join(join)}"
+    boot += [f"export ORCHESTRATOR_TOKEN={shlex.quote(order.token)}", f"exec {command}"]
+    return shell_script(
+        "node.sh",
+        lease_s=int(order.lease_s),
+        ends_at="" if order.ends_at is None else int(order.ends_at),
+        started=0 if since_power_on else "",
+        boot="\n".join(boot),
+    )
+
+
+def _environment(pool: Pool) -> list[str]:
+    if missing := [name for name in pool.pass_env if name not in os.environ]:
+        raise BootFailed(
+            f"Pool {pool.name!r} has {missing[0]} in `pass_env`, but it is not set for the head. "
+            "Export it before starting the cluster."
+        )
+    variables = {name: os.environ[name] for name in pool.pass_env} | pool.env
+    return [f"export {name}={shlex.quote(text)}" for name, text in variables.items()]
+
+
+def _setup(pool: Pool) -> list[str]:
+    """Run in the shell that becomes the agent, so that `module load` and `cd` last."""
+    return [
+        """trap 'echo "The setup of the pool ended with code $?." >&2' EXIT""",
+        "set -e",
+        *pool.setup,
+        "set +euxv",  # tracing would print the token
+        "trap - EXIT",
+    ]
+
+
+def last_words(output: str) -> str:
+    return output[-OUTPUT_CHARACTERS:].strip()

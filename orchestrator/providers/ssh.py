@@ -1,0 +1,64 @@
+"""Nodes on a list of hosts, through OpenSSH's client and so through the user's own settings."""
+
+from __future__ import annotations
+
+import re
+import urllib.parse
+from collections import Counter
+from collections.abc import Iterable
+
+import trio
+
+from .base import BootFailed, NoCapacity, Offer, ProviderError, Site
+from .calls import Finished, run
+from .config import SshPool
+from .hosts import HostProvider, Seat
+
+PATIENCE_S = 25.0  # for one host, so that one that hangs does not hide the others
+_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=10")  # ssh keeps the first value that it is given
+_MISCONFIGURED = re.compile(
+    "Permission denied|Host key verification|Bad configuration|not known|cannot run", re.IGNORECASE
+)
+
+
+class Ssh(HostProvider):
+    pool: SshPool
+
+    def __init__(self, pool: SshPool, site: Site) -> None:
+        super().__init__(pool, site, pool.hosts)
+
+    async def offers(self) -> list[Offer]:
+        if self.pool.cpus:
+            return [self.fixed_offer(self.pool.cpus)]
+        if not self.host_cpus:
+            await self.machines()
+        if not self.host_cpus:
+            raise self.no_seat()
+        shares = (cpus // self.pool.hosts.count(host) for host, cpus in self.host_cpus.items())
+        return [self.fixed_offer(max(1, min(shares)))]
+
+    def seats(self) -> Iterable[Seat]:
+        counts = Counter(self.pool.hosts)
+        return [Seat(host, slot) for host, count in counts.items() for slot in range(count)]
+
+    def no_seat(self) -> ProviderError:
+        if not self.unreachable:
+            return super().no_seat()
+        reasons = "".join(f"\n{host}: {why}" for host, why in self.unreachable.items())
+        hopeless = all(_MISCONFIGURED.search(self.unreachable.get(h, "")) for h in self.pool.hosts)
+        kind = BootFailed if hopeless else NoCapacity
+        return kind(f"No free host of pool {self.pool.name!r} can be reached by ssh.{reasons}")
+
+    def root(self, host: str) -> str:
+        # Hosts often share a home folder.
+        return f"{self.site.tag}/{self.pool.name}/{urllib.parse.quote(host, safe='')}"
+
+    async def shell(self, host: str, script: str) -> Finished:
+        options = [f"-o{option}" for option in (*self.pool.ssh_options, *_DEFAULTS)]
+        target = f"ssh://{host}" if re.fullmatch(r"([^:]+|.*\]):\d+", host) else host
+        with trio.move_on_after(PATIENCE_S):
+            return await run(["ssh", "-T", *options, "--", target, "sh -s"], script)
+        return Finished(255, "", f"There was no answer in {PATIENCE_S:g} s.")
+
+
+PROVIDER = Ssh
