@@ -94,7 +94,7 @@ def profile(path: str, duration: str, cluster: str | None) -> None:
     from orchestrator.workers.units import seconds
 
     duration_s = seconds(duration, "--duration")
-    with connect(cluster) as connected, connected.profile(path):
-        with contextlib.suppress(KeyboardInterrupt):
-            say(f"Tracing for {duration}.")
-            time.sleep(duration_s)
+    early = contextlib.suppress(KeyboardInterrupt)
+    with connect(cluster) as connected, connected.profile(path), early:
+        say(f"Tracing for {duration}.")
+        time.sleep(duration_s)

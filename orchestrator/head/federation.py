@@ -44,7 +44,7 @@ class Record:
     state: str = "running"
     done: int = 0
     failed: int = 0  # rounds without a quorum
-    nodes: list[str] = attrs.Factory(list)  # that were here for the last round
+    nodes: list[str] = attrs.Factory(list)  # the workers of the last round
     notes: list[str] = attrs.Factory(list)
     first_error: str | None = None
     message: str | None = None
@@ -175,12 +175,13 @@ class Federation:
         from .rounds import Round  # late: it brings NumPy
 
         hub, order = self._hub, record.order
-        await until(lambda: self._workers(record) and not hub.world.members.missing())
+        await until(lambda: record.nodes or not hub.world.members.missing())
+        await until(lambda: self._workers(record))
         await until(
             lambda: len(self._workers(record)) >= self._quorum(record), order.window_s or math.inf
         )
         weights = await trio.to_thread.run_sync(self._weights_file(record).read_bytes)
-        record.nodes, quorum = list(hub.world.nodes), self._quorum(record)
+        record.nodes, quorum = self._workers(record), self._quorum(record)
         hub.store.put_soon("federation", record.id, record)
         run.round = Round(hub, self._sessions, self._courier, order, weights)
         outcome = await run.round.run(self._workers(record), quorum)
@@ -251,7 +252,7 @@ class Federation:
         if run.round is not None:
             awaited = ", ".join(sorted(run.round.awaited))
             return [f"{this} waits for {awaited}." if awaited else f"{this} is being averaged."]
-        if missing := self._hub.world.members.missing():
+        if not record.nodes and (missing := self._hub.world.members.missing()):
             return [f"{this} waits for expected nodes: {missing}."]
         present, quorum = len(self._workers(record)), self._quorum(record)
         return [f"{this} needs {quorum} workers, and {present} are here."] * (present < quorum)

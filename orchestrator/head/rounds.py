@@ -95,7 +95,7 @@ class Round:
         return self.hub.blobs.hold(ref)
 
     async def _add_up(self, updates: dict[str, Any]) -> dict[str, Any]:
-        """Servers each add a share. What a failed one had goes to the rest, and last to the head."""
+        """Servers each add a share. A failed one's goes to the rest, or else to the head."""
         verdicts: dict[str, Any] = {}
         servers = self.hub.nodes_of_role("server")
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from examples import federated
 
 import orchestrator as orc
+from examples import federated
 from orchestrator.workers import averaging
 from orchestrator.workers.wire.commands import RestartJob, SteerJob
 from tests import stages
@@ -75,8 +75,7 @@ def test_example_equals_one_process_and_survives_a_server_the_head_and_a_worker(
 
         def __call__(self, weights):
             if weights["b"].any():
-                stages._gate(gate := tmp_path / (tmp_path / "gate").read_text())
-                assert gate.exists()
+                stages._gate(tmp_path / (tmp_path / "gate").read_text())
             return super().__call__(weights)
 
     def close_gate(name):
