@@ -42,6 +42,15 @@ class Host:
             "sh",
         ]
 
+    def run(self, *command):
+        """What a command prints here."""
+        return subprocess.check_output([*self.prefix(), *map(str, command)], text=True, timeout=100)
+
+    def traffic(self):
+        """The bytes that have passed its network card, in and out."""
+        counters = (f"/sys/class/net/eth0/statistics/{way}_bytes" for way in ("rx", "tx"))
+        return sum(map(int, self.run("cat", *counters).split()))
+
     def cut(self, rule="drop"):
         """Drop what arrives from other hosts, or only what an nftables rule drops."""
         table = (

@@ -99,6 +99,15 @@ class Launched:
             assert process.poll() is None, self.log.read_text()
         return process
 
+    def await_nodes(self, *names):
+        """Wait for nodes to join, asking from where the head is."""
+
+        def joined():
+            nodes = json.loads(self.cli("status", "--json", prefix=self._prefix).stdout)["nodes"]
+            return {node["node_id"] for node in nodes if node["alive"]} >= set(names)
+
+        until(joined, f"nodes {names}")
+
     def connect(self, **options):
         self._clients.append(orc.connect(self.file, **options))
         return self._clients[-1]
