@@ -1,0 +1,252 @@
+"""Starting process groups, and following them to their ends.
+
+`orchestrator spawn` competes with mpiexec on start-up time, so nothing here may import NumPy.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import secrets
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from orchestrator.workers import units
+from orchestrator.workers.errors import BY_NAME, ClusterLost, ConfigError, Error, Timeout
+from orchestrator.workers.wire import commands
+from orchestrator.workers.wire import groups as g
+from orchestrator.workers.wire.frames import Parser
+
+from .connection import Connection
+
+POLL_S = 1.0
+INPUT_BYTES = 1 << 16
+GROUP_VARIABLE = "ORCHESTRATOR_GROUP"
+
+Argv = Sequence[str | bytes | os.PathLike[str]]
+Reader = Callable[[int], bytes]
+
+
+class Group:
+    """Processes that run together. They are ended if their client disconnects.
+
+    Once the group has ended, `failure` says which rank ended it and how, if one did.
+    """
+
+    def __init__(self, connection: Connection, read: Reader | None, tag: bool) -> None:
+        self.id = f"g{secrets.token_hex(4)}"
+        self.failure: str | None = None
+        self._connection = connection
+        self._read = read
+        self._tag = tag
+        self._session: tuple[int, int] | None = None  # with the head's epoch, once it is known
+        self._waiting_for: list[str] = []
+        self._outcome: list[int] | Error = []
+        self._ended = threading.Event()
+
+    def __repr__(self) -> str:
+        return f"<Group {self.id}>"
+
+    def wait(self, timeout: float | str | None = None) -> list[int]:
+        """Wait for the end, and return each rank's exit code, negative for a signal.
+
+        Raises if the group never started.
+        """
+        limit_s = None if timeout is None else units.seconds(timeout, "timeout")
+        if not self._ended.wait(limit_s):
+            raise Timeout(f"Group {self.id} has not ended after {limit_s:g} s.")
+        if isinstance(self._outcome, Error):
+            raise type(self._outcome)(*self._outcome.args)
+        return list(self._outcome)
+
+    def signal(self, number: int) -> None:
+        """Send a signal to every rank, and to the ranks that they have spawned."""
+        try:
+            name = signal.Signals(number).name
+        except ValueError:
+            raise ConfigError(f"There is no signal {number!r}.") from None
+        self._connection.ask(g.SignalGroup(self.id, name))
+
+    def cancel(self) -> None:
+        """End the group, or withdraw it if it is waiting. Returns when nothing of it is left."""
+        if not self._ended.is_set():
+            self._connection.ask(commands.CancelSubject(self.id))
+
+    def _end(self, outcome: list[int] | Error, failure: str | None) -> None:
+        self._outcome, self.failure = outcome, failure
+        self._ended.set()
+
+    def _feed(self, read: Reader) -> None:
+        with contextlib.suppress(Error):
+            while self._connection.ask(g.FeedGroup(self.id, read(INPUT_BYTES))):
+                pass
+
+
+class Groups:
+    """One connection's groups. A thread follows them all for as long as there are any."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._live: dict[str, Group] = {}
+        self._following = False
+        self._printers = {g.STDOUT: _Printer("stdout"), g.STDERR: _Printer("stderr")}
+
+    def spawn(
+        self,
+        programs: list[g.Program],
+        setting: g.Setting,
+        per_node: int | None,
+        wait: bool,
+        read: Reader | None,
+        tag: bool,
+    ) -> Group:
+        group = Group(self._connection, read, tag)
+        per_node = None if per_node is None else units.whole(per_node, "per_node")
+        within = os.environ.get(GROUP_VARIABLE)
+        order = g.SpawnGroup(group.id, programs, setting, per_node, bool(wait), bool(read), within)
+        with self._lock:
+            self._live[group.id] = group
+        try:
+            epoch, session, group._waiting_for = self._connection.ask(order)
+        except BaseException as error:
+            self._live.pop(group.id, None)
+            if not isinstance(error, Error):  # interrupted, so nobody will ever hold the group
+                _in_background(_quietly, group.cancel)
+            raise
+        with self._lock:
+            group._session = epoch, session
+            if not self._following:
+                self._following = True
+                _in_background(self._follow)
+        return group
+
+    def _follow(self) -> None:
+        parser = Parser((g.GroupStarted, g.GroupWrote, g.GroupEnded))
+        while groups := self._known():
+            try:
+                epoch, session, frames = self._connection.ask(g.FollowGroups(POLL_S))
+            except Error as error:
+                self._lose(groups, str(error))
+                continue
+            for news in parser.feed(frames):
+                if group := self._live.get(news.group):
+                    self._hear(group, news)
+            strays = [group for group in groups if group._session != (epoch, session)]
+            self._lose(strays, "The connection to the head was lost.")
+
+    def _known(self) -> list[Group]:
+        """The live groups that the head has accepted. If there are none, the thread must end."""
+        with self._lock:
+            groups = [group for group in list(self._live.values()) if group._session is not None]
+            self._following = bool(groups)
+        return groups
+
+    def _lose(self, groups: list[Group], why: str) -> None:
+        for group in groups:
+            if self._live.pop(group.id, None):
+                text = f"{why} That ended group {group.id}."
+                group._end(ClusterLost(text), text)
+
+    def _hear(self, group: Group, news: g.GroupStarted | g.GroupWrote | g.GroupEnded) -> None:
+        if isinstance(news, g.GroupWrote):
+            try:
+                self._printers[news.stream].write(news, group._tag)
+            except BrokenPipeError:  # as under `| head`: nobody wants the rest
+                _in_background(_quietly, group.cancel)
+            except (OSError, ValueError) as error:
+                group.failure = f"Output of group {group.id} could not be written: {error}"
+        elif isinstance(news, g.GroupEnded):
+            self._live.pop(group.id, None)
+            outcome = news.codes or BY_NAME.get(news.error or "", Error)(news.failure)
+            group._end(outcome, news.failure or group.failure)
+        elif group._read is not None:
+            _in_background(group._feed, group._read)
+
+
+class _Printer:
+    """Writes to one standard stream, never letting two ranks share a line."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._mid_line: tuple[str, str] | None = None  # whose line is unfinished
+
+    def write(self, wrote: g.GroupWrote, tag: bool) -> None:
+        data, source = wrote.data, (wrote.group, wrote.source)
+        prefix = f"[{wrote.source}] ".encode() if tag and wrote.source else b""
+        if prefix:
+            data = data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+        if self._mid_line != source:
+            data = b"\n" * (self._mid_line is not None) + prefix + data
+        self._mid_line = None if data.endswith(b"\n") else source
+        stream = getattr(sys, self._name)  # looked up each time, since it may be redirected
+        if stream is None:
+            return
+        if hasattr(stream, "buffer"):
+            stream.flush()
+            left = memoryview(data)
+            while left:  # with PYTHONUNBUFFERED the buffer is raw, and may take only a part
+                left = left[stream.buffer.write(left) or 0 :]
+        else:
+            stream.write(data.decode(errors="replace"))
+        stream.flush()
+
+
+def programs_of(argv: Any, n: Any, host: str | None, cwd: Any) -> list[g.Program]:
+    several = isinstance(n, list | tuple)
+    argvs, counts = (argv, n) if several else ([argv], [n])
+    if not isinstance(argvs, list | tuple) or len(argvs) != len(counts):
+        raise ConfigError(f"With {len(counts)} counts in n, argv must be as many commands.")
+    return [program_of(*pair, host, cwd) for pair in zip(argvs, counts, strict=True)]
+
+
+def program_of(argv: Any, count: Any, host: str | None, cwd: Any) -> g.Program:
+    if not isinstance(argv, list | tuple) or not argv:
+        raise ConfigError(
+            f'argv must be a list such as ["./solver", "-v"], not {argv!r}. No shell splits it.'
+        )
+    return g.Program(
+        argv=[_encoded(word, "An argument") for word in argv],
+        count=units.whole(count, "n"),
+        host=None if host is None else units.check_name(host, "host"),
+        cwd=None if cwd is None else os.path.abspath(_encoded(cwd, "cwd")),
+    )
+
+
+def setting_of(env: Mapping[str, str] | None, cpus: int, gpus: int) -> g.Setting:
+    variables = {}
+    for name, text in (env or {}).items():
+        key = _encoded(name, "A variable's name")
+        if not key or b"=" in key:
+            raise ConfigError(f"An environment variable cannot be called {name!r}.")
+        variables[key] = _encoded(text, f"The value of {name}")
+    cwd = b""
+    with contextlib.suppress(FileNotFoundError):
+        cwd = os.getcwdb()
+    cpus, gpus = units.whole(cpus, "cpus_per_rank"), units.whole(gpus, "gpus_per_rank", least=0)
+    return g.Setting(cwd, variables, cpus, gpus)
+
+
+def reader_of(input: bytes | str | None) -> Reader | None:
+    if input is not None and not isinstance(input, bytes | str):
+        raise ConfigError(f"input must be bytes or text, not {type(input).__name__}.")
+    return io.BytesIO(os.fsencode(input)).read if input else None
+
+
+def _encoded(word: Any, what: str) -> bytes:
+    if not isinstance(word, str | bytes | os.PathLike) or b"\0" in os.fsencode(word):
+        raise ConfigError(f"{what} must be text or a path with no NUL in it, not {word!r}.")
+    return os.fsencode(word)
+
+
+def _in_background(work: Callable[..., object], *args: object) -> None:
+    threading.Thread(target=work, args=args, name="orchestrator", daemon=True).start()
+
+
+def _quietly(verb: Callable[[], object]) -> None:
+    with contextlib.suppress(Error):
+        verb()

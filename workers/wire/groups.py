@@ -1,0 +1,237 @@
+"""The commands and messages of process groups. Arguments, paths and output are bytes."""
+
+from __future__ import annotations
+
+import attrs
+
+from .frames import message
+
+STDOUT, STDERR = 1, 2
+
+
+@attrs.frozen
+class Program:
+    argv: list[bytes]
+    count: int
+    host: str | None = None
+    cwd: bytes | None = None  # None is the group's
+
+
+@attrs.frozen
+class Setting:
+    """What the ranks of a group share, and hand on to the groups that they spawn."""
+
+    cwd: bytes  # where the client is; a node that lacks this folder uses its own
+    env: dict[bytes, bytes] = attrs.Factory(dict)
+    cpus: int = 1  # for each rank, as are the GPUs
+    gpus: int = 0
+
+
+# Client to head
+
+
+@message
+class SpawnGroup:
+    """Answered once the group runs or is queued: epoch, session, and what it waits for."""
+
+    group: str
+    programs: list[Program]
+    setting: Setting
+    per_node: int | None = None
+    wait: bool = True
+    has_input: bool = False
+    within: str | None = None  # the group of which the client is a rank
+
+
+@message
+class FollowGroups:
+    """Answered with the epoch, the session, and frames of news of that session's groups."""
+
+    wait_s: float
+
+
+@message
+class FeedGroup:
+    """Input for rank 0, or if empty, its end. Answered with whether the rank could take more.
+
+    The head passes it on to the agent.
+    """
+
+    group: str
+    data: bytes
+
+
+@message
+class SignalGroup:
+    """The head passes this on to the agents. Signals go by name, since numbers differ."""
+
+    group: str
+    signal: str
+
+
+# News, from the head to the client
+
+
+@message
+class GroupStarted:
+    group: str
+
+
+@message
+class GroupWrote:
+    """Whole lines, but for the last of a rank's output and for pieces of a huge line."""
+
+    group: str
+    source: str  # a rank, or for one of a spawned group "GROUP.RANK"; empty for a warning
+    stream: int
+    data: bytes
+
+
+@message
+class GroupEnded:
+    group: str
+    codes: list[int]  # empty if it never started
+    failure: str | None = None
+    error: str | None = None  # the kind of exception, if there are no codes to return
+
+
+# Head to agent
+
+
+@message
+class PrepareRanks:
+    """Check that this node could start its ranks. No node starts any until all of them can."""
+
+    group: str
+    keyspace: str
+    programs: list[Program]
+    setting: Setting
+    nodes: list[str]  # by rank
+    gpus: list[int]  # of this node's ranks, in their order
+    universe: int
+    spawned: bool
+    has_input: bool
+    preput: dict[bytes, bytes]
+
+
+@message
+class StartRanks:
+    group: str
+    master_host: str
+    master_port: int
+
+
+@message
+class EndRanks:
+    group: str
+
+
+@message
+class OutputTaken:
+    group: str
+    size: int
+
+
+@message
+class BarrierOut:
+    group: str
+    puts: dict[bytes, bytes]
+
+
+@message
+class PmiAnswer:
+    group: str
+    rank: int
+    line: bytes
+
+
+# Agent to head
+
+
+@message
+class RanksPrepared:
+    group: str
+    free_port: int = 0
+    error: str | None = None
+
+
+@message
+class RanksStarted:
+    group: str
+    error: str | None = None
+
+
+@message
+class RanksGone:
+    """The last word from a node: nothing of the group is left on it."""
+
+    group: str
+
+
+@message
+class RankWrote:
+    group: str
+    rank: int
+    stream: int
+    data: bytes
+
+
+@message
+class RankExited:
+    group: str
+    rank: int
+    code: int
+    finalized: bool = False  # it took its leave of PMI
+
+
+@message
+class RankFailed:
+    """The rank may still be running, but the group cannot go on."""
+
+    group: str
+    rank: int
+    what: str  # follows "Rank 3 on node-1"
+    code: int | None = None  # to record in place of its exit status
+
+
+@message
+class InputTaken:
+    group: str
+    more: bool
+
+
+@message
+class PmiBegun:
+    group: str
+
+
+@message
+class BarrierIn:
+    """All of a node's ranks are in, and this is what they have put since the last barrier."""
+
+    group: str
+    puts: dict[bytes, bytes]
+
+
+@message
+class NameAsked:
+    group: str
+    rank: int
+    verb: str  # publish, unpublish or lookup
+    service: bytes
+    port: bytes
+
+
+@attrs.frozen
+class SpawnBlock:
+    argv: list[bytes]
+    count: int
+    info: dict[bytes, bytes]
+
+
+@message
+class SpawnAsked:
+    group: str
+    rank: int
+    blocks: list[SpawnBlock]
+    preput: dict[bytes, bytes]
