@@ -1,4 +1,4 @@
-"""A three-step pipeline beside its slowest step alone, and the way that large intermediates take."""
+"""A three-step pipeline beside its slowest step alone, and where large intermediates go."""
 
 import argparse
 import os

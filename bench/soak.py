@@ -52,7 +52,7 @@ def main() -> None:
             head.stop()
     (first_mib, first_fds), (last_mib, last_fds) = samples[0], samples[-1]
     print(
-        f"From the first tenth to the end: memory {last_mib / first_mib:.2f}x, {last_fds - first_fds:+} descriptors"
+        f"Since the first tenth: {last_mib / first_mib:.2f}x, {last_fds - first_fds:+} descriptors"
     )
     sys.exit(last_mib > 1.1 * first_mib or last_fds > first_fds + 2)
 

@@ -175,7 +175,7 @@ class Federation:
         from .rounds import Round  # late: it brings NumPy
 
         hub, order = self._hub, record.order
-        await until(lambda: record.nodes or not hub.world.members.missing())
+        await until(lambda: record.nodes or hub.world.members.state != "CLUSTER_STARTING")
         await until(lambda: self._workers(record))
         await until(
             lambda: len(self._workers(record)) >= self._quorum(record), order.window_s or math.inf
@@ -252,8 +252,9 @@ class Federation:
         if run.round is not None:
             awaited = ", ".join(sorted(run.round.awaited))
             return [f"{this} waits for {awaited}." if awaited else f"{this} is being averaged."]
-        if not record.nodes and (missing := self._hub.world.members.missing()):
-            return [f"{this} waits for expected nodes: {missing}."]
+        members = self._hub.world.members
+        if not record.nodes and members.state == "CLUSTER_STARTING":
+            return [f"{this} waits for expected nodes: {members.missing()}."]
         present, quorum = len(self._workers(record)), self._quorum(record)
         return [f"{this} needs {quorum} workers, and {present} are here."] * (present < quorum)
 
