@@ -18,22 +18,15 @@ from .timers import rings_by
 class Bid:
     """Work that an idle instance would start if it had its resources."""
 
+    seat: Seat
     instance: Instance
     work: Batch | Leg
     priority: float
 
 
 def _rank(bid: Bid) -> tuple[float, float, bool, float]:
-    seat = bid.instance.seat
-    lane = seat.lane
-    return bid.priority, -lane.credit - lane.weight, seat.gpu is None, -bid.instance.speed
-
-
-def priority_of(work: Batch | Leg) -> float:
-    if isinstance(work, Batch):
-        return int(work.level)
-    assert work.job is not None
-    return work.job.priority
+    lane = bid.seat.lane
+    return bid.priority, -lane.credit - lane.weight, bid.seat.gpu is None, -bid.instance.speed
 
 
 class Dispatch:
@@ -53,23 +46,26 @@ class Dispatch:
                 self._contest(world.dirty_nodes.popitem()[0])
             stages, world.dirty_stages = world.dirty_stages, {}
             for stage in stages:
-                self._serve(stage)
+                if stage.queue.items or stage.steps or stage.pinned or stage.obstructing:
+                    self._serve(stage)
 
     def work(self, stage: Stage) -> Batch | Leg | None:
         """What any instance of the stage could start now."""
-        if stage.rate_free_at > self._world.now:
-            if stage.queue.items or stage.steps or stage.pinned:
-                self._wake_at(stage, stage.rate_free_at)
-            return None
         queue = stage.queue
+        if not (queue.items or stage.steps):
+            return None
+        if stage.rate_free_at > self._world.now:
+            self._wake_at(stage, stage.rate_free_at)
+            return None
         batch = queue.ready(self._world.now)
         if queue.ripe_at is not None:
             self._wake_at(stage, queue.ripe_at)
         leg = self._jobs.ready(stage) if stage.steps else None
         if batch is None or leg is None:
             return batch or leg
-        calls_first = (priority_of(batch), stage.job_turn) < (priority_of(leg), 0.5)
-        return batch if calls_first else leg
+        if batch.priority == leg.priority:
+            return leg if stage.job_turn else batch
+        return batch if batch.priority < leg.priority else leg
 
     def _serve(self, stage: Stage) -> None:
         """Offer the stage's work to its idle instances, then to its busy ones."""
@@ -85,12 +81,11 @@ class Dispatch:
                 work = self.work(stage)
         if work is not None:
             world.feed(stage)
-            self._executions.make_way(stage, priority_of(work))
+            self._executions.make_way(stage, work.priority)
             self._send_ahead(stage)
             return
-        if stage.obstructing:
-            world.dirty_nodes.update(stage.obstructing)
-            stage.obstructing.clear()
+        world.dirty_nodes.update(stage.obstructing)
+        stage.obstructing.clear()
         if stage.ahead and any(stage.parked):
             self._executions.recall(next(iter(stage.ahead)))  # an idle instance can have it
         if stage.pinned or (stage.queue.items and not stage.instances):
@@ -99,34 +94,43 @@ class Dispatch:
     def _contest(self, node: Node) -> None:
         """Start all that can start on a node, best bid first."""
         nodes = [node]
-        if self._global_waiters and any(seat.is_global for seat in node.idle_seats):
-            nodes += [other for other in self._global_waiters if other is not node]
-        while True:
-            bids = [bid for each in nodes for bid in self._bids(each)]
-            if len(bids) > 1:
-                bids.sort(key=_rank)
-            winner = self._winner(bids)
-            if winner is None:
-                break
-            self._executions.start(winner.instance, winner.work, winner.priority)
-            if len(bids) > 1:
-                _settle_turns(winner, bids)
+        bids = self._bids(node.idle_seats)
+        if self._global_waiters and any(bid.seat.is_global for bid in bids):
+            for other in self._global_waiters:
+                if other is not node:
+                    nodes.append(other)
+                    bids += self._bids(other.idle_seats)
+        while bids and (winner := _winner(bids)):
+            bids = self._award(winner, bids)
         for each in nodes:
             each.blocked.clear()
             self._global_waiters.pop(each, None)
         for bid in bids:
-            seat = bid.instance.seat
-            seat.parking.pop(seat, None)
-            seat.node.blocked.append(seat)
-            if seat.is_global:
-                self._global_waiters[seat.node] = None
-            self._executions.make_way_at(seat, bid.priority)
+            self._block(bid)
 
-    def _bids(self, node: Node) -> list[Bid]:
+    def _award(self, winner: Bid, bids: list[Bid]) -> list[Bid]:
+        """Start the winner's work, and return the bids that then stand."""
+        self._executions.start(winner.instance, winner.work, winner.priority)
+        if len(bids) == 1:
+            return self._bids([winner.seat]) if winner.seat.idle else []
+        _settle_turns(winner, bids)
+        stage = winner.instance.stage  # only its bids were for work that may now be gone
+        seats = [bid.seat for bid in bids if bid.instance.stage is stage and bid.seat.idle]
+        return [bid for bid in bids if bid.instance.stage is not stage] + self._bids(seats)
+
+    def _block(self, bid: Bid) -> None:
+        seat = bid.seat
+        seat.parking.pop(seat, None)
+        seat.node.blocked.append(seat)
+        if seat.is_global:
+            self._global_waiters[seat.node] = None
+        self._executions.make_way_at(seat, bid.priority)
+
+    def _bids(self, seats: Iterable[Seat]) -> list[Bid]:
+        """What these seats would start. Those with nothing to start are parked."""
         bids = []
-        for seat in node.idle_seats:
-            bid = self._bid(seat)
-            if bid is not None:
+        for seat in seats:
+            if bid := self._bid(seat):
                 bids.append(bid)
             else:
                 seat.parking[seat] = None
@@ -134,46 +138,31 @@ class Dispatch:
         return bids
 
     def _bid(self, seat: Seat) -> Bid | None:
-        now, stage = self._world.now, seat.lane.stage
-        for instance in seat.idle:
-            if instance.pinned.items:
-                if stage.rate_free_at > now:
-                    self._wake_at(stage, stage.rate_free_at)
-                elif batch := instance.pinned.ready(now):
-                    return Bid(instance, batch, batch.line.first().priority)
+        stage = seat.lane.stage
+        if stage.pinned and (bid := self._pinned_bid(seat)):
+            return bid
         work = self.work(stage)
         if work is None:
             return None
         instance = seat.idle[-1]  # the warmest, which also lets the others time out
-        if isinstance(work, Leg) and (until := self._jobs.declines_until(instance, work)) > now:
-            self._wake_at(stage, until)
+        if isinstance(work, Leg):
+            until = self._jobs.declines_until(instance, work)
+            if until > self._world.now:
+                self._wake_at(stage, until)
+                return None
+        return Bid(seat, instance, work, work.priority)
+
+    def _pinned_bid(self, seat: Seat) -> Bid | None:
+        now, stage = self._world.now, seat.lane.stage
+        if stage.rate_free_at > now:
+            self._wake_at(stage, stage.rate_free_at)
             return None
-        return Bid(instance, work, priority_of(work))
-
-    def _winner(self, bids: list[Bid]) -> Bid | None:
-        """The best bid that fits beside what better bids have reserved.
-
-        A bid reserves only what it has been found to lack. So it keeps nobody from other
-        resources, and a flood of small demands cannot keep a large one waiting for ever.
-        """
-        reserved: dict[Account, int] = {}
-        reservers: list[Seat] = []
-        for bid in bids:
-            seat = bid.instance.seat
-            lacking = shortage(seat, reserved)
-            if lacking is None:
-                seat.reserves.clear()
-                return bid
-            if lacking in reserved:
-                for other in reservers:
-                    other.lane.stage.obstructing[seat.node] = None
-            if _attainable(seat):
-                seat.reserves[lacking] = None
-                reservers.append(seat)
-                for account, count in seat.demand:
-                    if account in seat.reserves:
-                        reserved[account] = reserved.get(account, 0) + count
-        return None
+        batches = [(each, batch) for each in seat.idle if (batch := each.pinned.ready(now))]
+        calls = [(batch.line.first(), instance, batch) for instance, batch in batches]
+        if not calls:
+            return None
+        call, instance, batch = min(calls, key=lambda each: (each[0].priority, each[0].queued_at))
+        return Bid(seat, instance, batch, call.priority)
 
     def _send_ahead(self, stage: Stage) -> None:
         """Give busy instances a second batch, where that takes nothing from anybody."""
@@ -186,7 +175,7 @@ class Dispatch:
             instance, _ = stage.single.popitem()
             if isinstance(work, Leg) and self._jobs.declines_until(instance, work):
                 continue
-            priority = priority_of(work)
+            priority = work.priority
             if instance.executions[0].priority == priority and self._unrivalled(instance):
                 self._executions.start(instance, work, priority)
 
@@ -211,6 +200,34 @@ class Dispatch:
                 self._world.dirty_nodes[instance.seat.node] = None
 
 
+def _winner(bids: list[Bid]) -> Bid | None:
+    """The best bid that fits beside what better bids have reserved.
+
+    A bid reserves only what it has been found to lack. So it keeps nobody from other resources,
+    and a flood of small demands cannot keep a large one waiting for ever.
+    """
+    if len(bids) > 1:
+        bids.sort(key=_rank)
+    reserved: dict[Account, int] = {}
+    reservers: list[Seat] = []
+    for bid in bids:
+        seat = bid.seat
+        lacking = shortage(seat, reserved)
+        if lacking is None:
+            seat.reserves.clear()
+            return bid
+        if lacking in reserved and shortage(seat, {}) is None:
+            for other in reservers:
+                other.lane.stage.obstructing[seat.node] = None
+        if _attainable(seat):
+            seat.reserves[lacking] = None
+            reservers.append(seat)
+            for account, count in seat.demand:
+                if account in seat.reserves:
+                    reserved[account] = reserved.get(account, 0) + count
+    return None
+
+
 def shortage(seat: Seat, reserved: dict[Account, int]) -> Account | None:
     """The first resource that keeps the seat waiting, if any."""
     for account, count in seat.demand:
@@ -230,11 +247,11 @@ def _settle_turns(winner: Bid, bids: Iterable[Bid]) -> None:
     This is smooth weighted round robin. Credit arises only in a contest and sums to zero, so
     history gives neither an old stage nor a newcomer an advantage.
     """
-    seat = winner.instance.seat
+    seat = winner.seat
     taken = [account for account, _ in seat.demand]
     losers: dict[Lane, None] = {}
     for bid in bids:
-        rival = bid.instance.seat
+        rival = bid.seat
         if rival.lane is seat.lane or bid.priority != winner.priority:
             continue
         if shortage(rival, {}) in taken and _attainable(rival):

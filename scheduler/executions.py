@@ -97,10 +97,8 @@ class Executions:
     def make_way(self, stage: Stage, priority: float) -> None:
         """Recall less urgent work from the nodes where this stage has instances."""
         if self._yielding and max(self._yielding) > priority:
-            self._recall_below(
-                priority,
-                lambda held: any(other.stage is stage for other in held.node.instances),
-            )
+            nodes = {instance.seat.node for instance in stage.instances}
+            self._recall_below(priority, lambda held: held.node in nodes)
 
     def make_way_at(self, seat: Seat, priority: float) -> None:
         """Recall less urgent work that holds what this seat needs."""

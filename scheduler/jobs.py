@@ -71,15 +71,15 @@ class Jobs:
 
     def ready(self, stage: Stage) -> Leg | None:
         """The job step that the stage should serve next: by priority, then in turn."""
-        best = None
+        best: Leg | None = None
         for leg in stage.steps:
             job = leg.job
             assert job is not None
             if not leg.rows or job.held or (leg.next is not None and leg.next.full):
                 continue
-            if best is None or job.priority < best[0]:
-                best = job.priority, leg
-        return best[1] if best else None
+            if best is None or leg.priority < best.priority:
+                best = leg
+        return best
 
     def declines_until(self, instance: Instance, leg: Leg) -> float:
         """Until when a slow instance should leave a job's last rows to faster ones."""

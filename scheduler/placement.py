@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from .catalog import Catalog, in_use
-from .dispatch import Dispatch, priority_of
+from .dispatch import Dispatch
 from .effects import StartInstance
 from .executions import Executions
 from .limits import device_label, devices_for
@@ -59,6 +59,8 @@ class Placement:
 
     def _review(self) -> None:
         world = self._world
+        if all(stage.review_at > world.now for stage in world.hungry):
+            return
         urgency = {stage: self._urgency(stage) for stage in world.hungry}
         slots = sum(node.spec.cpus for node in world.nodes.values())
         roomy = [node for node in world.nodes.values() if node.slots.free > 0]
@@ -82,7 +84,7 @@ class Placement:
     def _urgency(self, stage: Stage) -> float:
         work = self._dispatch.work(stage)
         if work is not None:
-            return priority_of(work)
+            return work.priority
         if stage.unplaced.items:
             return min(call.priority for call in stage.unplaced.calls())
         # Whoever deploys a stage waits for it as a caller would.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -116,7 +117,7 @@ class Batch:
 
     line: Line
     rows: int
-    level: float
+    priority: int
 
 
 class Queue:
@@ -212,16 +213,13 @@ class Queue:
         if not self._standing:
             return None
         top = min(self._standing)
-        best = None
+        best, best_level = None, math.inf
         for line in self.lines.values():
-            level = min(line.levels)
-            if best is not None and level >= best.level:
+            level = top if len(self._standing) == 1 else min(line.levels)
+            if level >= best_level or (line.onward is not None and line.onward.full):
                 continue
-            if line.onward is not None and line.onward.full:
-                continue
-            rows = self._leaving(line, now)
-            if rows:
-                best = Batch(line, rows, level)
+            if rows := self._leaving(line, now):
+                best, best_level = Batch(line, rows, int(level)), level
                 if level == top:
                     break
         return best

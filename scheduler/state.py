@@ -156,6 +156,11 @@ class Leg:
     running: int = 0  # rows of a job that are at runners
 
     @property
+    def priority(self) -> int:
+        assert self.job is not None, "Calls have priorities of their own."
+        return self.job.priority
+
+    @property
     def full(self) -> bool:
         """Whether the step before should wait for this one."""
         stage = self.stage
