@@ -225,7 +225,7 @@ class Calls:
             # One level, so that no call overtakes an earlier one of its affinity.
             call.level, call.turn, call.form = DEFAULT_PRIORITY, call.affinity, 0
         if accepted or call.leg.previous is not None:
-            queue.admit(call)  # `Leg.full` is what bounds the later steps
+            queue.admit(call)  # `Leg.is_full` is what bounds the later steps
         elif not queue.offer(call):
             return self._settle(call, Status.FULL, _full_text(stage, queue))
         if call.leg.previous or call.affinity is not None or queue.policy.timeout_s is not None:
@@ -257,6 +257,7 @@ class Calls:
     def _arrived(self, call: Call) -> None:
         world, leg = self._world, call.leg
         if leg.previous is not None:
+            leg.calls[call.priority] += 1
             leg.rows += 1
             leg.bytes += call.size
         if call.affinity is not None:
@@ -273,6 +274,7 @@ class Calls:
         if call.affinity is not None:
             leg.stage.pinned -= 1
         if leg.previous is not None:
+            leg.calls[call.priority] -= 1
             leg.rows -= 1
             leg.bytes -= call.size
             self._world.touch(leg.previous.stage)

@@ -27,7 +27,7 @@ class Catalog:
             if (known is None or not in_use(known)) and (reason := self.refusal(spec)):
                 raise Refused(reason)
         for spec in new.values():
-            self._register(spec)
+            self._register(spec).unvetted = not unchecked and self.awaits_nodes(spec)
         return [world.stages[spec.key] for spec in route]
 
     def first_leg(self, route: Route) -> Leg:
@@ -40,10 +40,13 @@ class Catalog:
                 leg = self._world.routes[keys] = chain(stages)[0]
         return leg
 
+    def awaits_nodes(self, spec: StageSpec) -> bool:
+        return (spec.role or "worker") in self._world.members.missing()
+
     def refusal(self, spec: StageSpec) -> str | None:
         """Why no present node, expected node or pool could run the stage, if that is so."""
         world = self._world
-        if (spec.role or "worker") in world.members.missing():
+        if self.awaits_nodes(spec):
             return None
         nodes = [node.spec for node in world.nodes.values() if not node.draining]
         nodes += itertools.chain(*world.foreseen.values())
@@ -80,7 +83,7 @@ class Catalog:
             known = world.stages.keys()
             world.routes = {k: leg for k, leg in world.routes.items() if known >= set(k)}
 
-    def _register(self, spec: StageSpec) -> None:
+    def _register(self, spec: StageSpec) -> Stage:
         world = self._world
         batching = spec.batching
         if spec.rate is not None:  # a batch larger than a second's worth would break the rate
@@ -93,6 +96,7 @@ class Catalog:
         world.limits.add_stage(spec)
         if any(lane.resources or lane.global_resources for lane in spec.lanes):
             world.dirty_nodes.update(dict.fromkeys(world.nodes.values()))  # capacities may grow
+        return stage
 
 
 def in_use(stage: Stage) -> bool:

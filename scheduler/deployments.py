@@ -39,7 +39,7 @@ class Deployments:
                 forgive(stage)
             world.feed(stage)
         if deployment.pending is not None:
-            self._let_go(None, deployment.pending)
+            self._drain(self._release(deployment.pending))
             if not same:
                 world.emit(Serving(name, f"Another stage was deployed as {name!r} meanwhile."))
         deployment.pending = event.route
@@ -55,7 +55,10 @@ class Deployments:
             raise Conflict(f"No stage is deployed as {event.name!r}. Deployed: {names}.")
         if deployment.pending is not None:
             self._world.emit(Serving(event.name, f"{event.name!r} was undeployed meanwhile."))
-        self._let_go(event.name, (deployment.route or ()) + (deployment.pending or ()))
+        stages = self._release((deployment.route or ()) + (deployment.pending or ()))
+        earlier = {spec.key for route in deployment.sessions.values() for spec in route}
+        stages += [stage for key, stage in self._world.stages.items() if key in earlier]
+        self._drain(stages, event.name)
 
     def review(self, stage: Stage) -> None:
         if stage.deployments:
@@ -67,7 +70,7 @@ class Deployments:
         world = self._world
         for name, deployment in list(world.deployments.items()):
             if deployment.pending is not None and stage in self._stages(deployment.pending):
-                self._let_go(None, deployment.pending)
+                self._drain(self._release(deployment.pending))
                 deployment.pending = None
                 world.emit(Serving(name, error))
                 for kept in self._stages(deployment.route):
@@ -103,34 +106,32 @@ class Deployments:
         deployment.route, deployment.pending = deployment.pending, None
         if old is not None:
             self._keep_sessions(deployment, old, new)
-            self._let_go(None, old)
+            self._drain(self._release(old))
         self._world.emit(Serving(name))
 
     def _keep_sessions(self, deployment: Deployment, old: Route, new: list[Stage]) -> None:
         """A session stays with the code that holds its state."""
         leaving = [stage for stage in self._stages(old) if stage not in new]
         pinned = [affinity for stage in leaving for affinity in stage.pins]
-        under_way = [call.affinity for call in self._owed(leaving) if call.affinity is not None]
+        calls = self._world.calls_through(leaving)
+        under_way = [call.affinity for call in calls if call.affinity is not None]
         sessions = deployment.sessions
         for affinity in pinned + under_way:
             sessions.setdefault(affinity, old)
         deployment.sessions = dict(list(sessions.items())[-self._world.settings.max_affinities :])
 
-    def _let_go(self, name: str | None, route: Route) -> None:
+    def _release(self, route: Route) -> list[Stage]:
         stages = self._stages(route)
         for stage in stages:
             stage.deployments -= 1
-            stage.draining += 1
             stage.replaced = False
-        self._draining.append((name, stages, self._owed(stages)))
+        return stages
 
-    def _owed(self, stages: list[Stage]) -> list[Call]:
-        return [
-            call
-            for calls in self._world.calls.values()
-            for call in calls.values()
-            if any(stage in stages for stage in call.leg.route)
-        ]
+    def _drain(self, stages: list[Stage], withdrawn: str | None = None) -> None:
+        """Unload these stages once they have answered the calls that they have now."""
+        for stage in stages:
+            stage.draining += 1
+        self._draining.append((withdrawn, stages, self._world.calls_through(stages)))
 
     def _stages(self, route: Route | None) -> list[Stage]:
         return [self._world.stages[spec.key] for spec in route or ()]

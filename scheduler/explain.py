@@ -43,7 +43,7 @@ def holders(world: World, account: Account) -> str:
 
 
 def _leg_reasons(world: World, leg: Leg) -> list[str]:
-    if leg.next is not None and leg.next.full:
+    if leg.next is not None and leg.is_held_up:
         names = leg.stage.spec.name, leg.next.stage.spec.name
         return ["Stage {!r} waits for the next step, {!r}, to catch up.".format(*names)]
     return why_stage(world, leg.stage)
@@ -53,6 +53,9 @@ def _stage_reasons(world: World, stage: Stage) -> Iterator[str]:
     spec = stage.spec
     subject = f"Stage {spec.name!r}"
     nodes = [node.spec for node in world.nodes.values() if not node.draining]
+    role = spec.role or "worker"
+    if not stage.instances and (missing := world.members.missing().get(role)):
+        yield f"The cluster expects {missing} more node{'s' * (missing > 1)} of role {role!r}."
     if not nodes:
         yield f"{subject} waits for a node: the cluster has none. Add one with `orchestrator join`."
         return
@@ -65,7 +68,7 @@ def _stage_reasons(world: World, stage: Stage) -> Iterator[str]:
         left_s = max(0.0, stage.queue.ripe_at - world.now)
         yield f"{subject} waits {left_s:.3g} s more for a batch of {spec.batching.size} to fill."
     for line in stage.queue.lines.values():
-        if line.onward is not None and line.onward.full:
+        if line.onward is not None and line.onward.is_full(min(line.levels)):
             yield f"{subject} waits for the next step, {line.onward.stage.spec.name!r}."
     for lane in stage.lanes:
         for seat in lane.seats.values():
@@ -75,6 +78,11 @@ def _stage_reasons(world: World, stage: Stage) -> Iterator[str]:
         yield f"{subject} is loading on {stage.loading} of its {len(stage.instances)} instances."
     if not stage.instances:
         yield from _no_room(world, stage)
+    for instance in stage.instances:
+        if instance.executions and (count := instance.pinned.waiting):
+            calls = "1 call with an affinity waits for its"
+            calls = f"{count} calls with an affinity wait for their" if count > 1 else calls
+            yield f"{subject}: {calls} instance on {instance.seat.node.spec.name}, which is busy."
     busy = sum(bool(instance.executions) for instance in stage.instances)
     if busy and busy == len(stage.instances) - stage.loading:
         yield f"{subject} is busy on all of its {busy} loaded instances."

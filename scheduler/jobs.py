@@ -73,9 +73,8 @@ class Jobs:
         """The job step that the stage should serve next: by priority, then in turn."""
         best: Leg | None = None
         for leg in stage.steps:
-            job = leg.job
-            assert job is not None
-            if not leg.rows or job.held or (leg.next is not None and leg.next.full):
+            assert leg.job is not None
+            if not leg.rows or leg.job.held or leg.is_held_up:
                 continue
             if best is None or leg.priority < best.priority:
                 best = leg
@@ -86,10 +85,11 @@ class Jobs:
         stage = leg.stage
         if not instance.speed or stage.busy_speed < 2 * instance.speed:
             return 0.0
-        mine_s = min(leg.rows, stage.queue.batching.size) / instance.speed
+        in_hand = sum(execution.rows for execution in instance.executions)
+        mine_s = (in_hand + min(leg.rows, stage.queue.batching.size)) / instance.speed
         theirs_s = (_remaining(leg) + stage.busy_rows) / stage.busy_speed
         # Not for ever: the fast ones may have met a slow row.
-        return instance.idle_since + mine_s if mine_s > 1.5 * theirs_s else 0.0
+        return instance.idle_since + mine_s if mine_s > 1.2 * theirs_s else 0.0
 
     def take(self, instance: Instance, leg: Leg) -> list[Span]:
         """Cut the next chunk for this instance."""

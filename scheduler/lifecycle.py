@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from .catalog import in_use
+from .catalog import Catalog, in_use
 from .deployments import Deployments
-from .effects import Drained, Notice
+from .effects import Drained, Notice, Status
 from .events import (
     InstanceExited,
     InstanceLoaded,
@@ -39,6 +39,8 @@ class Lifecycle:
         for stage in world.stages.values():
             stage.barred.pop((spec.name, False), None)
             stage.barred.pop((spec.name, True), None)
+            if stage.unvetted:
+                self._vet(stage)
         world.reconsider()
 
     def foresee(self, event: NodesForeseen) -> None:
@@ -123,6 +125,16 @@ class Lifecycle:
         self._replace(stage)
         self._deployments.review(stage)
         world.reconsider()
+
+    def _vet(self, stage: Stage) -> None:
+        """Refuse what waited for expected nodes, once they are all here and none can run it."""
+        catalog = Catalog(self._world)
+        stage.unvetted = catalog.awaits_nodes(stage.spec)
+        if refusal := catalog.refusal(stage.spec):
+            for call in self._world.calls_through([stage]):
+                self._executions.calls.withdraw(call, Status.REFUSED, refusal)
+            self._executions.jobs.fail_all(stage, refusal)
+            self._deployments.fail(stage, refusal)
 
     def _replace(self, stage: Stage) -> None:
         if in_use(stage):

@@ -77,7 +77,7 @@ class Placement:
                 progress = False
                 for lane, wanted in wants:
                     # Twice its share, so that weights and not instance counts decide the turns.
-                    share = math.ceil(2 * slots * lane.weight / rivals / stage.spec.cpus)
+                    share = max(2, math.ceil(2 * slots * lane.weight / rivals / stage.spec.cpus))
                     progress |= self._grow(lane, wanted, share, urgency[stage], roomy, claimed)
                 stage.review_at = world.now + (0 if progress else BACKOFF_S)
 
@@ -223,11 +223,11 @@ class Placement:
         """Unload what has been idle for long, and forget what nothing uses."""
         world = self._world
         self._sweep_timer = None
-        newest: dict[str, float] = {}
+        by_use = sorted(world.stages.values(), key=lambda stage: stage.used_at)
+        newest = {(stage.spec.name, stage.spec.node): stage.used_at for stage in by_use}
         for stage in world.stages.values():
-            newest[stage.spec.name] = max(stage.used_at, newest.get(stage.spec.name, stage.used_at))
-        for stage in world.stages.values():
-            superseded = stage.used_at < newest[stage.spec.name] and not stage.deployments
+            is_newest = stage.used_at == newest[stage.spec.name, stage.spec.node]
+            superseded = not (is_newest or stage.deployments)
             settings = world.settings
             limit_s = settings.superseded_unload_s if superseded else settings.idle_unload_s
             for instance in list(stage.instances):

@@ -216,7 +216,7 @@ class Queue:
         best, best_level = None, math.inf
         for line in self.lines.values():
             level = top if len(self._standing) == 1 else min(line.levels)
-            if level >= best_level or (line.onward is not None and line.onward.full):
+            if level >= best_level or (line.onward is not None and line.onward.is_full(level)):
                 continue
             if rows := self._leaving(line, now):
                 best, best_level = Batch(line, rows, int(level)), level

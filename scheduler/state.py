@@ -8,7 +8,7 @@ sets that keep their order, so that a run replays exactly.
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 
 import attrs
 
@@ -53,6 +53,7 @@ class Stage:
     exiting: int = 0
     calls: int = 0  # unsettled, on any route that passes through here
     deployments: int = 0
+    unvetted: bool = False  # admitted in the hope that an expected node can run it
     replaced: bool = False  # its deployment waits for a successor to load
     draining: int = 0  # names that it has lost, and still owes answers for
     used_at: float = 0.0
@@ -151,6 +152,7 @@ class Leg:
     next: Leg | None = None
     route: tuple[Stage, ...] = ()
     spans: deque[Span] = attrs.Factory(deque)
+    calls: Counter[int] = attrs.Factory(Counter)  # by priority; not kept at the first step
     rows: int = 0
     bytes: int = 0
     running: int = 0  # rows of a job that are at runners
@@ -160,15 +162,23 @@ class Leg:
         assert self.job is not None, "Calls have priorities of their own."
         return self.job.priority
 
-    @property
-    def full(self) -> bool:
-        """Whether the step before should wait for this one."""
+    def is_full(self, priority: float) -> bool:
+        """Whether work of this priority should wait at the step before."""
         stage = self.stage
         rounds = 2 * (len(stage.instances) + 1)
-        plenty = self.rows >= rounds * stage.spec.batching.size
+        if self.job is None:  # less urgent calls are not in its way
+            rows = sum([count for level, count in self.calls.items() if level <= priority])
+        else:
+            rows = self.rows
+        plenty = rows >= rounds * stage.spec.batching.size
         if self.job is not None:
             plenty = plenty and len(self.spans) >= rounds // 2
-        return plenty or self.bytes >= MAX_BYTES_BETWEEN_STEPS
+        return plenty or (rows > 0 and self.bytes >= MAX_BYTES_BETWEEN_STEPS)
+
+    @property
+    def is_held_up(self) -> bool:
+        """Whether this step of a job waits for the next to catch up."""
+        return self.next is not None and self.next.is_full(self.priority)
 
 
 @attrs.define(eq=False, repr=False)
@@ -247,6 +257,13 @@ class World:
         self._effects = []
         self._answers.clear()
         return effects
+
+    def calls_through(self, stages: list[Stage]) -> list[Call]:
+        """The unsettled calls whose route passes through any of these stages."""
+        if not any(stage.calls for stage in stages):
+            return []
+        calls = (call for mine in self.calls.values() for call in mine.values())
+        return [call for call in calls if any(stage in stages for stage in call.leg.route)]
 
     def touch(self, stage: Stage) -> None:
         self.dirty_stages[stage] = None

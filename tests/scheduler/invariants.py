@@ -20,6 +20,7 @@ def check(world):
     for leg in world.routes.values():
         while leg := leg.next:
             waiting = [call for call in calls if call.leg is leg and call.queue is not None]
+            assert +leg.calls == Counter(call.priority for call in waiting)
             assert (leg.rows, leg.bytes) == (len(waiting), sum(call.size for call in waiting))
     executions = [each for instance in world.instances.values() for each in instance.executions]
     for leg in (leg for job in world.jobs.values() for leg in job.legs):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.scheduler import events
+from orchestrator.scheduler import effects, events
 from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.explain import why_job
 from orchestrator.scheduler.specs import Batching, Gpu, NodeSpec
@@ -55,6 +55,7 @@ def test_what_waited_for_expected_nodes_is_refused_once_none_of_them_could_run_i
     rig.tell(events.NodeJoined(NodeSpec("b", 4)))
     assert rig.finish([ticket]) == [Status.REFUSED]
     assert "needs 8 CPU slots, but b has 4" in ticket.text and "but b has 4" in job.error
+    assert "but b has 4" in rig.heard[effects.Serving][0].error
 
 
 def test_why_names_the_resource_and_who_holds_it():

@@ -42,6 +42,14 @@ def test_idle_stages_unload_but_a_deployed_one_keeps_an_instance():
     assert loaded(rig) == ["kept"] and list(rig.world.stages) == ["kept"]
 
 
+def test_older_code_of_a_name_unloads_soon_but_a_copy_for_another_node_stays():
+    rig = Rig(NodeSpec("a"), NodeSpec("b"))
+    for key, node in ("old", "a"), ("other", "b"), ("new", "a"):
+        rig.finish([rig.call(stage("s", key=key, node=node))])
+    rig.run(10)
+    assert loaded(rig) == ["other", "new"]
+
+
 def test_an_idle_runner_gives_way_at_once():
     rig = cramped()
     rig.finish([rig.call(stage(name, memory=6)) for name in "ab"])

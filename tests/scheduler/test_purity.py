@@ -15,12 +15,15 @@ MODULES = {
 BUILTINS = {"__import__", "eval", "exec", "hash", "id", "input", "open", "print"}
 
 
-def impurities(source):
+def impurities(source, depth=1):
+    """What a module that lies `depth` packages down reaches for, and should not."""
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.Import():
                 yield from (alias.name for alias in node.names if alias.name not in MODULES)
-            case ast.ImportFrom() if node.level != 1 and (node.level or node.module not in MODULES):
+            case ast.ImportFrom() if node.level > depth or not (
+                node.level or node.module in MODULES
+            ):
                 yield "." * node.level + (node.module or "")
             case ast.Call(func=ast.Name(id=name)) if name in BUILTINS:
                 yield name
@@ -29,9 +32,10 @@ def impurities(source):
 
 
 def test_the_scheduler_is_pure():
-    paths = list(Path(scheduler.__file__).parent.rglob("*.py"))
-    found = {path.name: list(impurities(path.read_text())) for path in paths}
-    assert "core.py" in found and not any(found.values()), found
+    root = Path(scheduler.__file__).parent
+    paths = [path.relative_to(root) for path in root.rglob("*.py")]
+    found = [(p, what) for p in paths for what in impurities((root / p).read_text(), len(p.parts))]
+    assert Path("core.py") in paths and not found
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,9 @@ def test_a_default_capacity_is_the_largest_single_demand():
 
 def test_given_capacities_apply_by_device_and_the_larger_wins():
     node = NodeSpec("node", gpus=(Gpu(0), Gpu(1)))
-    limits = Rig(node, capacities=capacities("R1:10", "R1:3:1", "R2:5:0", "R2:8:1", "R3:2")).world.limits
+    limits = Rig(
+        node, capacities=capacities("R1:10", "R1:3:1", "R2:5:0", "R2:8:1", "R3:2")
+    ).world.limits
     table = {
         device: [limits.capacity(name, node, device) for name in ("R1", "R2", "unlisted")]
         for device in ("gpu:0", "gpu:1", "cpu")
