@@ -6,9 +6,12 @@ import json
 import os
 from pathlib import Path
 
+import attrs
+
 from orchestrator.workers.errors import AuthError, ConfigError
 from orchestrator.workers.wire.endpoint import Endpoint
 from orchestrator.workers.wire.handshake import Grant
+from orchestrator.workers.wire.trust import TlsOptions
 
 CLUSTER_VARIABLE = "ORCHESTRATOR_CLUSTER"
 TOKEN_VARIABLE = "ORCHESTRATOR_TOKEN"
@@ -16,13 +19,18 @@ TOKEN_VARIABLE = "ORCHESTRATOR_TOKEN"
 Place = str | os.PathLike[str] | None
 
 
-def locate(where: Place, token: str | None = None, prefer: Grant = Grant.ALL) -> Endpoint:
+def locate(
+    where: Place, token: str | None = None, prefer: Grant = Grant.ALL, tls: TlsOptions | None = None
+) -> Endpoint:
     """From a cluster.json, its folder, or an address with a token."""
     where = where or os.environ.get(CLUSTER_VARIABLE)
     if not where:
         raise ConfigError(
             f"No cluster is named. Give the path of its cluster.json, or set ${CLUSTER_VARIABLE}."
         )
+    tls = tls or TlsOptions()
+    if tls.cert is None and tls.key is None:
+        tls = attrs.evolve(TlsOptions.from_environment(), password_file=tls.password_file)
     path = Path(where).expanduser()
     if isinstance(where, str) and not path.exists() and not ("/" in where or ".json" in where):
         token = token or os.environ.get(TOKEN_VARIABLE)
@@ -30,13 +38,13 @@ def locate(where: Place, token: str | None = None, prefer: Grant = Grant.ALL) ->
             raise AuthError(
                 f"{where} needs a token. Set ${TOKEN_VARIABLE} to one from its cluster.json."
             )
-        return Endpoint.parse(where, token)
+        return Endpoint.parse(where, token, tls.identity())
     fields = read_cluster_file(path)
     names = (prefer.value, *(grant.value for grant in (Grant.ALL, Grant.CALL, Grant.JOIN)))
     token = token or next((fields[name] for name in names if fields.get(name)), None)
     if not token:
         raise AuthError(f"{path} holds no token.")
-    return Endpoint.parse(fields["address"], token)
+    return Endpoint.parse(fields["address"], token, tls.identity())
 
 
 def read_cluster_file(path: Path) -> dict[str, str]:

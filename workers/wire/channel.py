@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import select
 import socket
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..errors import BY_NAME, Error
+from ..errors import BY_NAME, AuthError, Error
 from . import handshake
-from .endpoint import Endpoint
+from .endpoint import Endpoint, is_loopback, join_address
 from .frames import MAX_HEADER_BYTES, PREFIX, Parser, decode, pack
 from .messages import Failure
+from .trust import PLAIN, pin_of, promise_of
+
+if TYPE_CHECKING:
+    from .tls import Cipher
 
 READ_BYTES = 1 << 16  # larger reads make the allocator call mmap for every message
 
@@ -26,8 +31,9 @@ class Channel:
     One thread may send while another receives.
     """
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, cipher: Cipher | None = None) -> None:
         self.sock = sock
+        self.cipher = cipher
         self.unread = 0  # bytes of the last frame's body
         self._parser = Parser(())
         self._poll = select.poll()
@@ -44,12 +50,16 @@ class Channel:
 
     def send(self, message: object, body: Buffer = b"") -> None:
         """Send a message. A body must be a flat view of bytes."""
-        self.sock.sendall(pack(message, len(body)))
+        self.write(pack(message, len(body)))
         if len(body):
-            self.sock.sendall(body)
+            self.write(body)
 
     def write(self, data: Buffer) -> None:
-        self.sock.sendall(data)
+        if self.cipher is None:
+            self.sock.sendall(data)
+        else:
+            for sealed in self.cipher.seal(data):
+                self.sock.sendall(sealed)
 
     def stream(self, accepted: Iterable[type], limit: int = MAX_HEADER_BYTES) -> None:
         """From here on, messages come through `receive`."""
@@ -57,14 +67,15 @@ class Channel:
         self._parser.accept(accepted, limit)
 
     def readable(self, timeout_s: float) -> bool:
+        if self.cipher is not None and self.cipher.buffered:
+            return True
         return bool(self._poll.poll(timeout_s * 1000))
 
     def receive(self) -> list[Any]:
         """Block for one read, and return the messages that it completes."""
-        data = self.sock.recv(READ_BYTES)
-        if not data:
-            raise ConnectionError("The connection closed.")
-        return self._parser.feed(data)
+        if self.cipher is None:
+            return self._parser.feed(_received(self.sock, READ_BYTES))
+        return self._parser.feed(self._open(self.cipher, READ_BYTES))
 
     def expect(self, *accepted: type) -> Any:
         """Read one message and no further. Its body, if any, is left for `read_into`."""
@@ -90,24 +101,107 @@ class Channel:
     def read_into(self, view: memoryview) -> None:
         self.unread -= len(view)
         while len(view):
-            count = self.sock.recv_into(view)
-            if not count:
+            if self.cipher is not None:
+                data = self._open(self.cipher, len(view))
+                count = len(data)
+                view[:count] = data
+            elif not (count := self.sock.recv_into(view)):
                 raise ConnectionError("The connection closed.")
             view = view[count:]
+
+    def _open(self, cipher: Cipher, most: int) -> bytes:
+        if not cipher.buffered:
+            cipher.feed(_received(self.sock, READ_BYTES))
+        return cipher.open(most)
 
 
 def dial(endpoint: Endpoint, timeout_s: float = handshake.TIMEOUT_S) -> Channel:
     """Connect, and prove the token both ways. The channel keeps the timeout."""
+    promise = promise_of(endpoint.token)
+    with _connecting(endpoint, timeout_s) as channel:
+        may_be_plain = promise == PLAIN or is_loopback(channel.sock.getpeername()[0])
+        if may_be_plain and _prove(channel, endpoint):
+            return channel
+        if promise in ("", PLAIN):
+            raise AuthError(
+                f"{endpoint.address} must be reached over TLS, and the token pins no authority. "
+                "Use a whole token from its present cluster.json."
+            )
+        if not may_be_plain:
+            return _secure(channel, endpoint, timeout_s)
+    channel.close()
+    with _connecting(endpoint, timeout_s) as channel:
+        return _secure(channel, endpoint, timeout_s)
+
+
+@contextlib.contextmanager
+def _connecting(endpoint: Endpoint, timeout_s: float) -> Iterator[Channel]:
+    """A new connection, which is closed if the block fails."""
     sock = socket.create_connection((endpoint.host, endpoint.port), timeout_s)
     try:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sock.getsockname() == sock.getpeername():  # TCP allows this when nobody listens
             raise ConnectionRefusedError(f"Nothing listens at {endpoint.address}.")
-        channel = Channel(sock)
-        dialler = handshake.Dialler(endpoint.token, endpoint.address)
-        channel.write(dialler.hello)
-        channel.write(dialler.prove(channel.read(handshake.VERDICT.size)))
+        yield Channel(sock)
     except BaseException:
         sock.close()
         raise
+
+
+def _prove(channel: Channel, endpoint: Endpoint) -> bool:
+    """False if the listener wants TLS first."""
+    certificate = channel.cipher.peer_certificate() if channel.cipher else b""
+    dialler = handshake.Dialler(endpoint.token, endpoint.address, certificate)
+    with contextlib.suppress(ConnectionError):  # the listener may have said why it closed
+        channel.write(dialler.hello)
+    verdict = channel.read(len(handshake.MAGIC))
+    if verdict == handshake.MAGIC:
+        verdict += channel.read(handshake.VERDICT.size - len(verdict))
+    if verdict == handshake.NEEDS_TLS and channel.cipher is None:
+        return False
+    channel.write(dialler.prove(verdict.ljust(handshake.VERDICT.size)))
+    return True
+
+
+def _secure(channel: Channel, endpoint: Endpoint, timeout_s: float) -> Channel:
+    from . import tls
+
+    try:
+        authority = _pinned_authority(endpoint.host, endpoint.port, endpoint.token, timeout_s)
+        cipher = tls.Cipher(tls.dialling(authority, endpoint.identity), server_side=False)
+        _shake(channel.sock, cipher)
+        channel.cipher = cipher  # the handshake's last bytes go out with the hello
+        _prove(channel, endpoint)
+    except OSError as error:
+        raise tls.explain(error, endpoint.address) from None
     return channel
+
+
+@functools.lru_cache(maxsize=4096)
+def _pinned_authority(host: str, port: int, token: str, timeout_s: float) -> bytes:
+    """A token has room only for a digest, so a first connection fetches the certificate."""
+    from . import tls
+
+    cipher = tls.Cipher(tls.dialling(None, None), server_side=False)
+    with socket.create_connection((host, port), timeout_s) as sock:
+        _shake(sock, cipher)
+    for certificate in cipher.peer_chain():
+        if pin_of(certificate) == promise_of(token):
+            return certificate
+    raise AuthError(
+        f"The certificate of {join_address(host, port)} is not from the authority that the token "
+        "pins. Either the token is another cluster's, or something else answers at that address."
+    )
+
+
+def _shake(sock: socket.socket, cipher: Cipher) -> None:
+    while not cipher.shake():
+        sock.sendall(cipher.output())
+        cipher.feed(_received(sock, READ_BYTES))
+
+
+def _received(sock: socket.socket, most: int) -> bytes:
+    data = sock.recv(most)
+    if not data:
+        raise ConnectionError("The connection closed.")
+    return data

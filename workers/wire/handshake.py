@@ -4,7 +4,8 @@
     listener   VERDICT: magic, version, code, nonce, proof
     dialler    proof
 
-The token itself never crosses the wire, and each side proves that it has it.
+The token itself never crosses the wire, and each side proves that it has it. Under TLS the proofs
+cover the listener's certificate, so they are of no use to whoever stands in between.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import struct
 
 from ..errors import AuthError
 from .frames import ProtocolError
+from .trust import new_secret, secret_of
 
 MAGIC = b"ORCH"
 VERSION = 1
@@ -38,10 +40,20 @@ class _Code(enum.IntEnum):
     OK = 0
     VERSION = 1
     TOKEN = 2
+    TLS = 3
 
 
-def new_token() -> str:
-    return secrets.token_hex(24)
+NEEDS_TLS = VERDICT.pack(MAGIC, VERSION, _Code.TLS, b"", b"")
+_GREETING = struct.pack("<4sH", MAGIC, VERSION)
+
+new_token = new_secret
+
+
+def is_unfinished(hello: bytes) -> bool:
+    """Whether more bytes could make this a hello. Garbage is known by its first wrong byte."""
+    if not MAGIC.startswith(hello[: len(MAGIC)]):
+        return False
+    return len(hello) < (HELLO.size if hello.startswith(_GREETING) else len(_GREETING))
 
 
 class Keyring:
@@ -62,14 +74,17 @@ class Keyring:
     def grant_of(self, token: str) -> Grant | None:
         """What a bearer token allows, if anything."""
         found = self.find(_key_id(token))
-        return found[1] if found and hmac.compare_digest(_raw(found[0]), _raw(token)) else None
+        if found and hmac.compare_digest(secret_of(found[0]), secret_of(token)):
+            return found[1]
+        return None
 
 
 class Dialler:
-    def __init__(self, token: str, address: str) -> None:
+    def __init__(self, token: str, address: str, certificate: bytes = b"") -> None:
         self._token = token
         self._address = address
         self.hello = HELLO.pack(MAGIC, VERSION, _key_id(token), secrets.token_bytes(16))
+        self._context = self.hello + certificate
 
     def prove(self, verdict: bytes) -> bytes:
         magic, version, code, nonce, proof = VERDICT.unpack(verdict)
@@ -82,16 +97,16 @@ class Dialler:
             )
         if code != _Code.OK:
             raise AuthError(f"{self._address} refused the token. Use one from its cluster.json.")
-        if not hmac.compare_digest(proof, _proof(self._token, b"listener", self.hello, nonce)):
+        if not hmac.compare_digest(proof, _proof(self._token, b"listener", self._context, nonce)):
             raise AuthError(f"{self._address} could not prove that it is the cluster.")
-        return _proof(self._token, b"dialler", self.hello, nonce)
+        return _proof(self._token, b"dialler", self._context, nonce)
 
 
 class Listener:
-    def __init__(self, keyring: Keyring, hello: bytes) -> None:
-        magic, version, key_id, _ = HELLO.unpack(hello)
+    def __init__(self, keyring: Keyring, hello: bytes, certificate: bytes = b"") -> None:
+        magic, version, key_id, _ = HELLO.unpack(hello.ljust(HELLO.size, b"\0"))
         self._key = keyring.find(key_id)
-        self._hello = hello
+        self._context = hello + certificate
         self._nonce = secrets.token_bytes(16)
         self.refusal: str | None = None
         code, proof = _Code.OK, b""
@@ -102,24 +117,20 @@ class Listener:
         elif self._key is None:
             code, self.refusal = _Code.TOKEN, "its token is wrong"
         else:
-            proof = _proof(self._key[0], b"listener", hello, self._nonce)
+            proof = _proof(self._key[0], b"listener", self._context, self._nonce)
         self.verdict = VERDICT.pack(MAGIC, VERSION, code, self._nonce, proof)
 
     def check(self, proof: bytes) -> Grant:
         if self._key is None or not hmac.compare_digest(
-            proof, _proof(self._key[0], b"dialler", self._hello, self._nonce)
+            proof, _proof(self._key[0], b"dialler", self._context, self._nonce)
         ):
             raise ProtocolError("it could not prove its token")
         return self._key[1]
 
 
-def _raw(token: str) -> bytes:
-    return token.encode(errors="backslashreplace")
-
-
 def _key_id(token: str) -> bytes:
-    return hashlib.sha256(b"key id" + _raw(token)).digest()[:16]
+    return hashlib.sha256(b"key id" + secret_of(token)).digest()[:16]
 
 
-def _proof(token: str, side: bytes, hello: bytes, nonce: bytes) -> bytes:
-    return hmac.digest(_raw(token), side + hello + nonce, "sha256")
+def _proof(token: str, side: bytes, context: bytes, nonce: bytes) -> bytes:
+    return hmac.digest(secret_of(token), side + context + nonce, "sha256")

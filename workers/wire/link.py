@@ -7,7 +7,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -16,6 +16,11 @@ from .channel import READ_BYTES, Channel
 from .frames import MAX_HEADER_BYTES, PREFIX, Parser, ProtocolError, pack
 from .messages import Failure
 
+if TYPE_CHECKING:
+    import ssl
+
+    from .tls import Cipher
+
 MAX_OPENING_BYTES = 1 << 20
 BULK_TIMEOUT_S = 120.0
 
@@ -23,15 +28,37 @@ BULK_TIMEOUT_S = 120.0
 class Link:
     """A connection whose `send` never blocks, so that no task is needed to answer a message."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, cipher: Cipher | None = None) -> None:
         sock.setblocking(False)
         self.sock = sock
+        self.cipher = cipher
         self.backlog = 0  # bytes that the peer has yet to take
         self.closed = False
         self._parser = Parser(())
         self._fresh: list[bytes] = []
         self._stalled: deque[memoryview] = deque()
         self._progress = trio.Event()
+
+    @classmethod
+    def take_over(cls, channel: Channel) -> Link:
+        """Go on with a connection that a thread has made."""
+        return cls(channel.sock, channel.cipher)
+
+    async def start_tls(self, context: ssl.SSLContext) -> None:
+        """The listener's side of the TLS handshake."""
+        from . import tls
+
+        cipher = tls.Cipher(context, server_side=True)
+        while True:
+            cipher.feed(await self._read_raw(READ_BYTES))
+            try:
+                if cipher.shake():
+                    break
+            except OSError as error:
+                raise ProtocolError(f"its TLS handshake failed: {tls.cause(error)}") from None
+            finally:
+                self._write_raw(cipher.output())
+        self.cipher = cipher
 
     def stream(self, accepted: Iterable[type], limit: int = MAX_HEADER_BYTES) -> None:
         self._parser.accept(accepted, limit)
@@ -55,6 +82,14 @@ class Link:
             self.write(data)
 
     def write(self, data: bytes) -> None:
+        if self.cipher is None:
+            return self._write_raw(data)
+        with contextlib.suppress(OSError):  # the session has failed, as the reader will find
+            for sealed in self.cipher.seal(data):
+                self._write_raw(sealed)
+        return None
+
+    def _write_raw(self, data: bytes) -> None:
         if self.closed:
             return
         sent = 0 if self._stalled else self._send(data)
@@ -89,6 +124,17 @@ class Link:
         return data
 
     async def read_some(self, most: int) -> bytes:
+        if self.cipher is None:
+            return await self._read_raw(most)
+        while True:
+            if self.cipher.buffered and not self.closed:
+                await trio.lowlevel.checkpoint()
+            else:
+                self.cipher.feed(await self._read_raw(max(most, READ_BYTES)))
+            if data := self.cipher.open(most):
+                return data
+
+    async def _read_raw(self, most: int) -> bytes:
         while not self.closed:
             try:
                 await trio.lowlevel.wait_readable(self.sock)
@@ -109,7 +155,7 @@ class Link:
         """Serve the rest of the connection off the event loop, where bulk data delays nothing."""
         self._let_go()
         self.sock.settimeout(BULK_TIMEOUT_S)
-        channel = Channel(self.sock)
+        channel = Channel(self.sock, self.cipher)
 
         def run() -> None:
             with contextlib.closing(channel), contextlib.suppress(OSError, Error):
