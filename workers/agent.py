@@ -24,17 +24,15 @@ from . import lease, machine
 from .artifacts import Artifacts
 from .blobs import Pool, allow_many_descriptors, host_key
 from .courier import Courier
-from .depot import serve_depot
+from .depot import Door, serve_depot
 from .errors import ClusterLost, ConfigError, Error
 from .gpus import find_gpus
 from .processes import Family
 from .supervisor import Supervisor
-from .wire import listen
 from .wire import messages as m
 from .wire.channel import Channel, dial
 from .wire.endpoint import Endpoint
 from .wire.frames import ProtocolError, message, unpack
-from .wire.handshake import Grant, Keyring, new_token
 from .wire.link import Link
 
 log = logging.getLogger(__name__)
@@ -107,7 +105,7 @@ class Agent:
         give_up_at, pause_s = trio.current_time() + self._config.first_contact_s, 0.05
         while not self._leaving:
             try:
-                channel, depot, keyring, joined = await trio.to_thread.run_sync(
+                channel, door, joined = await trio.to_thread.run_sync(
                     self._join, abandon_on_cancel=True
                 )
             except ProtocolError as error:
@@ -120,34 +118,30 @@ class Agent:
                 continue
             give_up_at, pause_s = math.inf, 0.05
             log.info("Joined %s as %s (%s %d).", address, *attrs.astuple(joined.identity))
-            with depot:
-                farewell = await self._serve(Link(channel.sock), joined, depot, keyring)
+            with door.listener:
+                farewell = await self._serve(Link.take_over(channel), joined, door)
             if farewell is not None:
                 log.info("Leaving: %s", farewell)
                 return
             log.warning("Lost the head at %s. Trying to join it again.", address)
 
-    def _join(self) -> tuple[Channel, socket.socket, Keyring, m.Joined]:
+    def _join(self) -> tuple[Channel, Door, m.Joined]:
         with contextlib.ExitStack() as on_failure:
             channel = on_failure.enter_context(contextlib.closing(dial(self._config.head)))
             # The depot listens only on the interface that faces the head.
-            host = channel.sock.getsockname()[0]
-            listener = on_failure.enter_context(listen.bind(host, 0))
-            depot, keyring = Endpoint(host, listener.getsockname()[1], new_token()), Keyring()
-            keyring.add(depot.token, Grant.ALL)
-            opening = m.JoinCluster(self._spec, self._incarnation, host_key(), depot)
+            door = Door(channel.sock.getsockname()[0], self._config.head.token)
+            on_failure.enter_context(door.listener)
+            opening = m.JoinCluster(self._spec, self._incarnation, host_key(), door.endpoint)
             joined = channel.exchange(opening, m.Joined)
             on_failure.pop_all()
-        return channel, listener, keyring, joined
+        return channel, door, joined
 
-    async def _serve(
-        self, link: Link, joined: m.Joined, depot: socket.socket, keyring: Keyring
-    ) -> str | None:
+    async def _serve(self, link: Link, joined: m.Joined, door: Door) -> str | None:
         """Work for one connection's lifetime. Returns the head's farewell, if it gave one."""
         self._link, courier = link, Courier(self._config.head)
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(listen.serve, depot, keyring, self._open_depot)
+                nursery.start_soon(door.serve, self._serve_depot)
                 handlers = self._handlers(link, joined, nursery, courier)
                 farewell = await _obey(link, joined.silence_s, handlers)
                 link.close()  # first, so that the runners' ends are not reported as crashes
@@ -184,9 +178,6 @@ class Agent:
             m.DialBack: lambda order: nursery.start_soon(self._dial_back, order.tunnel),
         }
 
-    async def _open_depot(self, link: Link, _: Grant) -> None:
-        link.hand_to_thread(self._serve_depot)
-
     async def _dial_back(self, tunnel: str) -> None:
         """Serve the depot, through the head, to somebody who cannot reach it."""
 
@@ -197,7 +188,7 @@ class Agent:
 
         with contextlib.suppress(OSError, Error):
             channel = await trio.to_thread.run_sync(connect, abandon_on_cancel=True)
-            Link(channel.sock).hand_to_thread(self._serve_depot)
+            Link.take_over(channel).hand_to_thread(self._serve_depot)
 
 
 async def _obey(

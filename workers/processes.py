@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 MARK = "ORCHESTRATOR_FAMILY"
-SECRET_VARIABLES = ("ORCHESTRATOR_TOKEN",)
+SECRET_VARIABLES = ("ORCHESTRATOR_TOKEN", "ORCHESTRATOR_TLS_PASSWORD")
 
 
 def python_command(module: str, *arguments: str) -> list[str]:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import logging
+from typing import TYPE_CHECKING
 
 import click
 
 from .common import cluster_option, resource_option
+from .tls import node_tls_options
+
+if TYPE_CHECKING:
+    from orchestrator.workers.wire.trust import TlsOptions
 
 
 @click.command()
@@ -17,6 +22,7 @@ from .common import cluster_option, resource_option
 @click.option("--cpus", type=click.IntRange(min=1), metavar="N", help="CPU slots.  [default: all]")
 @click.option("--gpus", metavar="0,1", help="The GPUs to offer, or none.  [default: all]")
 @resource_option
+@node_tls_options
 def join(
     address: str | None,
     cluster: str | None,
@@ -25,6 +31,7 @@ def join(
     cpus: int | None,
     gpus: str | None,
     resources: tuple[str, ...],
+    tls: TlsOptions,
 ) -> None:
     """Offer this machine to a cluster, as a worker.
 
@@ -37,7 +44,7 @@ def join(
     from orchestrator.workers.wire.handshake import Grant
 
     config = AgentConfig(
-        head=locate(address or cluster, prefer=Grant.JOIN),
+        head=locate(address or cluster, prefer=Grant.JOIN, tls=tls),
         name=None if name is None else check_name(name, "--name"),
         role=check_name(role, "--role"),
         cpus=cpus,

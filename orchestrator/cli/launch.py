@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING
 import click
 
 from .common import absolute, config_option, resource_option, say
+from .tls import head_tls_options
 
 if TYPE_CHECKING:
     from orchestrator.head.config import HeadConfig, Ready
+    from orchestrator.workers.wire.trust import TlsOptions
 
 PORT = click.IntRange(0, 65535)
 
@@ -54,6 +56,7 @@ PORT = click.IntRange(0, 65535)
     help="Drain and exit once N clients have called finish().",
 )
 @click.option("--detach", is_flag=True, help="Run in the background, logging to DIR/head.log.")
+@head_tls_options
 def launch(
     config: str | None,
     state_dir: str,
@@ -69,6 +72,7 @@ def launch(
     expect: tuple[str, ...],
     fan_in: int | None,
     detach: bool,
+    tls: TlsOptions,
 ) -> None:
     """Start a cluster's head, which workers join and clients use."""
     from orchestrator.head.config import HeadConfig, silence_from_environment
@@ -82,6 +86,7 @@ def launch(
         advertise=advertise,
         port=port,
         manage_port=manage_port,
+        tls=tls,
         workers=workers,
         cpus=cpus,
         settings=Settings(tuple(map(capacity, resources)), ignore_resources, _expected(expect)),

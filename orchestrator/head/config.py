@@ -8,6 +8,7 @@ from orchestrator.scheduler.specs import Settings
 from orchestrator.workers import units
 from orchestrator.workers.wire.endpoint import Endpoint
 from orchestrator.workers.wire.frames import message
+from orchestrator.workers.wire.trust import TlsOptions
 
 DEFAULT_MANAGE_PORT = 11202
 DEFAULT_SILENCE_S = 10.0
@@ -27,6 +28,7 @@ class HeadConfig:
     advertise: str | None = None
     port: int | None = None  # None is the last one used, or else the default, or else any
     manage_port: int | None = None
+    tls: TlsOptions = TlsOptions()
     workers: int | None = None  # None is 1, or 0 with pools or off loopback
     cpus: int | None = None  # for each of those workers
     settings: Settings = Settings()

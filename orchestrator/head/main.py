@@ -54,7 +54,9 @@ class Head:
         config = hub.config
         self.host = config.host or "127.0.0.1"
         self.advertise = config.advertise or ports.advertised(self.host)
-        self.credentials = Credentials(hub.store)
+        self.credentials = Credentials(
+            hub.store, hub.folder, (self.host, self.advertise), config.tls
+        )
         asked = 0 if config.private and config.port is None else config.port
         self._listener = ports.listen_on(hub.store, "--port", self.host, asked, DEFAULT_PORT)
         self.port: int = self._listener.getsockname()[1]
@@ -79,7 +81,8 @@ class Head:
 
     def endpoint(self, grant: Grant) -> Endpoint:
         """How a process on this machine reaches the head."""
-        return Endpoint(ports.reachable(self.host), self.port, self.credentials.tokens[grant])
+        token, identity = self.credentials.tokens[grant], self.credentials.identity
+        return Endpoint(ports.reachable(self.host), self.port, token, identity)
 
     async def start(self, announce: Callable[[Ready], None]) -> None:
         hub, config = self.hub, self.hub.config
@@ -87,7 +90,8 @@ class Head:
         workers = self._start_workers()
         self.deployments.restore()
         await self.jobs.restore()
-        hub.nursery.start_soon(listen.serve, self._listener, self.credentials.keyring, hub.accept)
+        keyring, guard = self.credentials.keyring, self.credentials.guard
+        hub.nursery.start_soon(listen.serve, self._listener, keyring, hub.accept, guard)
         await until(lambda: all(name in self.nodes.agents for name in workers))
         # Stages that need other nodes cannot load until those have been told how to join.
         serve_first = bool(workers) and not config.settings.expect
