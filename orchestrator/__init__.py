@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .client.cluster import Cluster as Cluster
     from .client.cluster import connect as connect
     from .client.cluster import local as local
+    from .client.groups import Group as Group
     from .client.jobs import Job as Job
     from .client.jobs import Report as Report
     from .workers.arrays import Ragged as Ragged
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "client.asynchronous": "AsyncCluster aconnect",
     "client.cluster": "Cluster connect local",
+    "client.groups": "Group",
     "client.jobs": "Job Report",
     "workers.arrays": "Ragged SparseRows",
     "workers.device": "device node",

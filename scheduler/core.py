@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import events
+from . import events, gangs
 from .catalog import Catalog
 from .deployments import Deployments
 from .dispatch import Dispatch
@@ -26,6 +26,7 @@ class Scheduler:
         self._dispatch = Dispatch(world, jobs, executions)
         self._placement = Placement(world, catalog, executions, self._dispatch)
         self._deployments = Deployments(world, catalog, self._placement)
+        self.gangs = gangs.Gangs(world, executions)
         lifecycle = Lifecycle(world, executions, self._placement, self._deployments)
         self._handlers: dict[type[events.Event], Callable[[Any], object]] = {
             events.NodeJoined: lifecycle.join,
@@ -46,6 +47,9 @@ class Scheduler:
             events.JobHeld: jobs.hold,
             events.RowsLost: jobs.redo,
             events.JobEnded: jobs.end,
+            gangs.GangAsked: self.gangs.ask,
+            gangs.RankEnded: self.gangs.end_rank,
+            gangs.GangEnded: self.gangs.end,
         }
 
     def handle(self, event: events.Event, now: float) -> list[Effect]:
@@ -62,6 +66,7 @@ class Scheduler:
         world.now = now
         world.timers.fire(now)
         while True:
+            self.gangs.plan()
             self._deployments.plan()
             self._dispatch.plan()
             self._placement.plan()

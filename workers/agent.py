@@ -28,6 +28,7 @@ from .depot import Door, serve_depot
 from .errors import ClusterLost, ConfigError, Error
 from .gpus import find_gpus
 from .processes import Family
+from .ranks import Ranks
 from .supervisor import Supervisor
 from .wire import messages as m
 from .wire.channel import Channel, dial
@@ -168,6 +169,7 @@ class Agent:
             serve_depot=self._serve_depot,
         )
         return {
+            **Ranks(link, self._spec.name, nursery, self._family, self._gpus).handlers(),
             m.Beat: lambda beat: link.send(m.Beat(beat.head_clock, time.monotonic())),
             lease.Renew: lease.renew,
             m.StartRunner: runners.start,

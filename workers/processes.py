@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 MARK = "ORCHESTRATOR_FAMILY"
@@ -77,6 +79,18 @@ class Family:
             os.killpg(pid, signal.SIGKILL)
         (self._sessions / str(pid)).unlink(missing_ok=True)
 
+    @contextlib.contextmanager
+    def answering_for(self, pattern: str) -> Iterator[None]:
+        """Remove the files that match a glob after this block, or after `kill -9` within it."""
+        note = self.scratch / f"litter-{secrets.token_hex(8)}"
+        with contextlib.suppress(OSError):
+            note.symlink_to(pattern)
+        try:
+            yield
+        finally:
+            _remove(pattern)
+            note.unlink(missing_ok=True)
+
     def close(self) -> None:
         clean_up(self._mark, self.scratch)
         self._janitor.kill()
@@ -88,17 +102,28 @@ class Family:
 
 
 def clean_up(mark: str, scratch: Path) -> None:
-    sessions = {int(path.name) for path in scratch.glob("sessions/*")}
+    kill_marked(mark, frozenset(int(path.name) for path in scratch.glob("sessions/*")))
+    for note in scratch.glob("litter-*"):
+        _remove(os.readlink(note))
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def kill_marked(mark: str, sessions: frozenset[int] = frozenset()) -> None:
     killed: set[int] = set()
     while found := _members(mark.encode(), sessions) - killed:  # again, in case one just forked
         for pid in found:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         killed |= found
-    shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _members(mark: bytes, sessions: set[int]) -> set[int]:
+def _remove(pattern: str) -> None:
+    for path in glob.glob(pattern):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+def _members(mark: bytes, sessions: frozenset[int]) -> set[int]:
     found = set()
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):

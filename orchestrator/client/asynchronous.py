@@ -17,6 +17,7 @@ from orchestrator.workers.errors import ClusterLost, Error
 from .cluster import Cluster, Duration, Select, connect
 from .core import Call, Route, Terms
 from .futures import when_answered
+from .groups import Group
 from .jobs import Job, Report
 from .locate import Place
 from .lookahead import Lookahead
@@ -105,6 +106,28 @@ class AsyncJob:
 
     async def cancel(self) -> None:
         await _in_thread(self._waker, self._job.cancel)
+
+
+class AsyncGroup:
+    """A `Group` whose verbs are awaited."""
+
+    def __init__(self, waker: _Waker, group: Group) -> None:
+        self._waker = waker
+        self._group = group
+        self.id = group.id
+
+    @property
+    def failure(self) -> str | None:
+        return self._group.failure
+
+    async def wait(self, timeout: Duration | None = None) -> list[int]:
+        return await _in_thread(self._waker, lambda: self._group.wait(timeout))
+
+    async def signal(self, number: int) -> None:
+        await _in_thread(self._waker, lambda: self._group.signal(number))
+
+    async def cancel(self) -> None:
+        await _in_thread(self._waker, self._group.cancel)
 
 
 class AsyncCluster:
@@ -196,6 +219,9 @@ class AsyncCluster:
             yield
         finally:
             await self._do(tracing.__exit__, None, None, None)
+
+    async def spawn(self, argv: Any, *args: Any, **options: Any) -> AsyncGroup:
+        return AsyncGroup(self._waker, await self._do(self._cluster.spawn, argv, *args, **options))
 
     async def finish(self) -> None:
         await self._do(self._cluster.finish)

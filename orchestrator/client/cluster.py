@@ -17,7 +17,7 @@ from orchestrator.workers.errors import ClusterLost, Error
 from orchestrator.workers.stage import name_of
 from orchestrator.workers.wire import commands
 
-from . import federation, jobs, profiling
+from . import federation, groups, jobs, profiling
 from .background import BackgroundHead
 from .core import Call, Route, Terms
 from .futures import CallFuture, when_answered
@@ -40,6 +40,7 @@ class Cluster:
     def __init__(self, session: Session, head: BackgroundHead | None = None) -> None:
         self._session = session
         self._head = head
+        self._groups = groups.Groups(session.connection)
         self._pid = os.getpid()
         atexit.register(self.close)
 
@@ -191,6 +192,31 @@ class Cluster:
     def profile(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Trace the whole cluster during a `with` block, and write a Chrome trace to `path`."""
         return profiling.profile(self._session, path)
+
+    def spawn(
+        self,
+        argv: groups.Argv | Sequence[groups.Argv],
+        n: int | Sequence[int] = 1,
+        host: str | None = None,
+        wait: bool = True,
+        *,
+        per_node: int | None = None,
+        cpus_per_rank: int = 1,
+        gpus_per_rank: int = 0,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        input: bytes | str | None = None,
+        tag: bool = False,
+    ) -> groups.Group:
+        """Start `n` processes together, as mpiexec does. What they print is printed here.
+
+        A group that has to wait its turn is returned at once; with `wait=False` it is refused.
+        For several programs in one group, give a list of commands and a list of counts. `input`
+        is for rank 0. The other options are those of `orchestrator spawn`.
+        """
+        programs = groups.programs_of(argv, n, host, cwd)
+        setting = groups.setting_of(env, cpus_per_rank, gpus_per_rank)
+        return self._groups.spawn(programs, setting, per_node, wait, groups.reader_of(input), tag)
 
     def finish(self) -> None:
         """Vote to stop a cluster that was launched with `--fan-in`."""

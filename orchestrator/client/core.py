@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
 from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.timers import Timer, Timers
 from orchestrator.workers import errors
-from orchestrator.workers.shipping import Shipment
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.frames import pack
+
+if TYPE_CHECKING:  # `orchestrator spawn` needs a core, and cannot afford to import NumPy
+    from orchestrator.workers.shipping import Shipment
 
 ITEMS_PER_FRAME = 256  # each is under 64 KiB, so the frame is well under its limit
 MAX_SENDS = 10

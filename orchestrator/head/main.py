@@ -34,6 +34,7 @@ from .credentials import Credentials, publish
 from .deployments import Deployments
 from .fan_in import FanIn
 from .federation import Federation
+from .groups import Groups
 from .hub import Hub, until
 from .jobs import Jobs
 from .logs import Logs
@@ -76,6 +77,7 @@ class Head:
             hub, self.runners, self.bulk, self.deployments, self.courier, self.children
         )
         Federation(hub, self.sessions, self.bulk, self.logs, self.courier)
+        Groups(hub, self.nodes, self.sessions, self.logs, self.advertise)
         Profiler(hub, self.nodes, self.runners)
         FanIn(hub, self.sessions)
 

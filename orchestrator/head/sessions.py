@@ -7,6 +7,7 @@ import logging
 import math
 import socket
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -54,6 +55,9 @@ class Session:
     @property
     def may_command(self) -> bool:
         return self.grant is Grant.ALL
+
+
+asker: ContextVar[Session] = ContextVar("asker")  # whose command this task is executing
 
 
 class Sessions:
@@ -226,6 +230,7 @@ class Sessions:
         session.nursery.start_soon(self._reply, session, question.id, command)
 
     async def _reply(self, session: Session, number: int, command: object) -> None:
+        asker.set(session)
         try:
             if session.grant is not Grant.ALL:
                 raise AuthError("The call token only allows calls to deployed names.")
