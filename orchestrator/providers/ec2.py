@@ -1,0 +1,198 @@
+"""Nodes as EC2 instances, spot or on demand."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from . import base
+from .base import Machine, Offer, Order, Provider, Site, State
+from .boot import last_words, node_script, shell_script
+from .calls import in_thread
+from .config import MICRO, Ec2Pool
+from .ec2_market import Market
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+MAX_USER_DATA_BYTES = 16 << 10
+LISTED_WITHIN_S = 300.0  # a new instance can be missing from listings for a while
+# The fleet does the retrying: botocore would repeat a lack of capacity, which comes as HTTP 500.
+_NO_RETRIES = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=30)
+_CODES: dict[type[base.ProviderError], tuple[str, ...]] = {
+    base.NoCapacity: (
+        "InsufficientInstanceCapacity",
+        "UnfulfillableCapacity",
+        "InsufficientCapacity",
+        "InsufficientVolumeCapacity",
+        "InsufficientFreeAddressesInSubnet",
+    ),
+    base.Unusable: ("Unsupported", "SpotMaxPriceTooLow"),
+    base.OverQuota: (
+        "MaxSpotInstanceCountExceeded",
+        "VcpuLimitExceeded",
+        "InstanceLimitExceeded",
+        "VolumeLimitExceeded",
+    ),
+    base.Throttled: ("RequestLimitExceeded",),
+    base.ProviderError: ("InvalidInstanceID.NotFound", "IdempotentParameterMismatch"),
+}
+
+
+class Ec2(Provider):
+    pool: Ec2Pool
+
+    def __init__(self, pool: Ec2Pool, site: Site) -> None:
+        super().__init__(pool, site)
+        self._market = Market(pool, self.client)
+        self._clients: dict[str, Any] = {}
+        self._making_client = threading.Lock()
+        self._launched: dict[str, tuple[float, Json]] = {}
+
+    def client(self, service: str, region: str) -> Any:
+        with self._making_client:
+            if service not in self._clients:
+                self._clients[service] = boto3.Session().client(service, region, config=_NO_RETRIES)
+            return self._clients[service]
+
+    async def offers(self) -> list[Offer]:
+        return await self._call(self._market.offers)
+
+    async def launch(self, order: Order) -> None:
+        user_data = self._user_data(order)
+
+        def launch() -> None:
+            if not self._instances(order.name):  # a client token holds in one zone only
+                reply = self._ec2.run_instances(UserData=user_data, **self._request(order))
+                self._launched[order.name] = time.monotonic(), reply["Instances"][0]
+
+        await self._call(launch)
+
+    async def terminate(self, name: str) -> None:
+        def terminate() -> None:
+            for instance in self._instances(name):  # singly: one bad id would spare them all
+                if instance["State"]["Name"] != "terminated":
+                    self._ec2.terminate_instances(InstanceIds=[instance["InstanceId"]])
+
+        await self._call(terminate)
+
+    async def machines(self) -> list[Machine]:
+        return [_machine(instance) for instance in await self._call(self._instances)]
+
+    async def output(self, name: str) -> str:
+        def console(instance: Json) -> str:
+            reply = self._ec2.get_console_output(InstanceId=instance["InstanceId"])
+            return f"{reply.get('Output') or ''}\n{_machine(instance).reason}"
+
+        return last_words(await self._call(lambda: "\n".join(map(console, self._instances(name)))))
+
+    @property
+    def _ec2(self) -> Any:
+        return self.client("ec2", self.pool.region)
+
+    async def _call(self, call: Callable[[], T]) -> T:
+        try:
+            return await in_thread(call)
+        except (exceptions.ClientError, exceptions.BotoCoreError) as error:
+            raise _kind_of(error)(f"Pool {self.pool.name!r}: EC2: {error}") from None
+
+    def _tags(self, name: str | None) -> dict[str, str]:
+        tags = {"orchestrator-cluster": self.site.tag, "orchestrator-pool": self.pool.name}
+        return tags if name is None else tags | {"Name": name, "orchestrator-node": name}
+
+    def _instances(self, name: str | None = None) -> list[Json]:
+        wanted = {key: value for key, value in self._tags(name).items() if key != "Name"}
+        filters = [{"Name": f"tag:{key}", "Values": [value]} for key, value in wanted.items()]
+        path = "Reservations[].Instances[]"
+        listed = list(self._market.search("describe_instances", path, Filters=filters))
+        ids = {instance["InstanceId"] for instance in listed}
+        for node, (when, instance) in list(self._launched.items()):
+            if time.monotonic() > when + LISTED_WITHIN_S:
+                self._launched.pop(node, None)
+            elif name in (None, node) and instance["InstanceId"] not in ids:
+                listed.append(instance | {"Tags": _pairs(self._tags(node))})
+        return listed
+
+    def _user_data(self, order: Order) -> str:
+        script = shell_script("ec2.sh") + node_script(
+            self.pool,
+            order,
+            gpus=range(order.offer.gpus),
+            notice_url=self.pool.metadata_url if order.offer.spot else None,
+            since_power_on=True,
+        )
+        if (size := len(script.encode(errors="replace"))) > MAX_USER_DATA_BYTES:
+            raise base.BootFailed(
+                f"The boot script of pool {self.pool.name!r} is {size} bytes, and EC2 takes "
+                f"{MAX_USER_DATA_BYTES}. Move some of `setup` or `env` into the image."
+            )
+        return script
+
+    def _request(self, order: Order) -> Json:
+        pool, offer, market = self.pool, order.offer, self._market
+        volume = {"VolumeType": "gp3", "DeleteOnTermination": True}
+        spot = {
+            "MaxPrice": f"{Decimal(offer.max_price) / MICRO:f}",
+            "SpotInstanceType": "one-time",
+            "InstanceInterruptionBehavior": "terminate",
+        }
+        bursts = market.types[offer.machine].get("BurstablePerformanceSupported")
+        request = {
+            "ClientToken": order.key,
+            "ImageId": pool.image,
+            "InstanceType": offer.machine,
+            "MinCount": 1,
+            "MaxCount": 1,
+            "Placement": {"AvailabilityZone": offer.zone},
+            "SubnetId": market.subnets.get(offer.zone),
+            "SecurityGroupIds": list(pool.security_groups),
+            "KeyName": pool.key_name,
+            "IamInstanceProfile": pool.instance_profile and {"Name": pool.instance_profile},
+            "InstanceInitiatedShutdownBehavior": "terminate",
+            "InstanceMarketOptions": offer.spot and {"MarketType": "spot", "SpotOptions": spot},
+            # Unlimited bursting is billed on top of the price.
+            "CreditSpecification": bursts and {"CpuCredits": "standard"},
+            "MetadataOptions": {"HttpTokens": "required"},
+            "BlockDeviceMappings": [
+                {"DeviceName": device, "Ebs": volume | {"VolumeSize": size}}
+                for device, size in market.disks.items()
+            ],
+            "TagSpecifications": [
+                {"ResourceType": kind, "Tags": _pairs(self._tags(order.name))}
+                for kind in ("instance", "volume")
+            ],
+        }
+        return {key: value for key, value in request.items() if value}
+
+
+def _pairs(tags: dict[str, str]) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in tags.items()]
+
+
+def _machine(instance: Json) -> Machine:
+    name = next(tag["Value"] for tag in instance["Tags"] if tag["Key"] == "orchestrator-node")
+    word, why = instance["State"]["Name"], instance.get("StateReason", {})
+    if word in ("pending", "running"):
+        return Machine(name, State(word))
+    taken = why.get("Code", "").startswith(("Server.Spot", "Server.InsufficientInstanceCapacity"))
+    return Machine(name, State.PREEMPTED if taken else State.ENDED, why.get("Message") or word)
+
+
+def _kind_of(error: Any) -> type[base.ProviderError]:
+    if not isinstance(error, exceptions.ClientError):
+        unsure = isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
+        return base.ProviderError if unsure else base.BootFailed
+    code = error.response["Error"].get("Code")
+    at_fault = 400 <= error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) < 500
+    otherwise = base.BootFailed if at_fault else base.ProviderError
+    return next((kind for kind, codes in _CODES.items() if code in codes), otherwise)
+
+
+PROVIDER = Ec2
