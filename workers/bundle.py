@@ -74,6 +74,8 @@ def extract(bundle: Path) -> Path:
                 (draft / name).write_bytes(zipped.read(entry))
         with contextlib.suppress(OSError):  # another runner was quicker
             draft.rename(folder)
+    except zipfile.BadZipFile as error:
+        raise Error(f"The bundle is damaged: {error}.") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return folder

@@ -1,12 +1,17 @@
 """Whole clusters under TLS."""
 
+import os
 import subprocess
 import sys
 
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.serialization import pkcs12
 
+import orchestrator as orc
+from orchestrator.workers.wire import certificates
 from tests import hosts
-from tests.support import until
+from tests.support import alive, family, until
 
 CLIENT = """
 import sys, numpy as np, orchestrator as orc
@@ -64,3 +69,38 @@ def test_values_cross_the_network_in_the_clear_only_when_asked(launch, flags):
             assert {row.split()[3].rpartition(":")[0] for row in table.splitlines()} == {
                 host.address
             }
+
+
+def test_under_mutual_tls_only_holders_of_a_certificate_get_in(launch, tmp_path, monkeypatch):
+    authority, password = certificates.new_authority(), "open-sesame"
+    locked = serialization.BestAvailableEncryption(password.encode())
+    for name, own in {
+        "head.p12": certificates.issue_for_server(authority, ["localhost"]),
+        "client.p12": certificates.issue_for_client(authority),
+    }.items():
+        packed = pkcs12.serialize_key_and_certificates(
+            b"", own.key, own.chain[0], authority.chain, locked
+        )
+        (tmp_path / name).write_bytes(packed)
+    (tmp_path / "ca.pem").write_bytes(certificates.to_pem(authority.chain))
+    monkeypatch.setenv("ORCHESTRATOR_TLS_PASSWORD", password)
+    files = "--tls-cert", tmp_path / "head.p12", "--tls-client-ca", tmp_path / "ca.pem"
+    named = launch("--cpus", 1, *files)
+    with pytest.raises(orc.AuthError, match="requires mutual TLS"):
+        named.connect()
+    node = named.join(
+        "own", "--role", "own", "--cpus", 1, "--tls-cert", tmp_path / "client.p12", wait=False
+    )
+    monkeypatch.setenv("ORCHESTRATOR_TLS_CERT", str(tmp_path / "client.p12"))
+    cluster = named.connect()
+    until(lambda: "own" in alive(cluster), "the node")
+
+    @orc.stage
+    def surroundings(_):
+        return str(os.environ)
+
+    seen = [cluster.call(surroundings.options(role=role), 0) for role in ("own", "worker")]
+    seen += [" ".join(each.cmdline()) for each in family(named.head.pid) + family(node.pid)]
+    seen.append(named.log.read_text())
+    tokens = [named.info[name].partition("_")[0] for name in ("token", "join_token", "call_token")]
+    assert [secret for secret in (password, *tokens) if secret in str(seen)] == []

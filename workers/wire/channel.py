@@ -35,6 +35,7 @@ class Channel:
         self.sock = sock
         self.cipher = cipher
         self.unread = 0  # bytes of the last frame's body
+        self.limit = MAX_HEADER_BYTES  # on the messages that `expect` reads
         self._parser = Parser(())
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
@@ -79,7 +80,7 @@ class Channel:
 
     def expect(self, *accepted: type) -> Any:
         """Read one message and no further. Its body, if any, is left for `read_into`."""
-        self._parser.accept((*accepted, Failure))
+        self._parser.accept((*accepted, Failure), self.limit)
         tag, header_bytes, body_bytes = PREFIX.unpack(self.read(PREFIX.size))
         kind = self._parser.check(tag, header_bytes)
         message: object = decode(kind, self.read(header_bytes))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_OPENING_BYTES = 1 << 20
 BULK_TIMEOUT_S = 120.0
+MAX_BULK_CONNECTIONS = 4096  # each has a thread
 
 
 class Link:
@@ -153,9 +154,12 @@ class Link:
 
     def hand_to_thread(self, serve: Callable[[Channel], None]) -> None:
         """Serve the rest of the connection off the event loop, where bulk data delays nothing."""
+        if threading.active_count() > MAX_BULK_CONNECTIONS:
+            raise Error(f"Over {MAX_BULK_CONNECTIONS} bulk connections are open. Try again later.")
         self._let_go()
         self.sock.settimeout(BULK_TIMEOUT_S)
         channel = Channel(self.sock, self.cipher)
+        channel.limit = MAX_OPENING_BYTES
 
         def run() -> None:
             with contextlib.closing(channel), contextlib.suppress(OSError, Error):
