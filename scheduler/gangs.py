@@ -100,7 +100,8 @@ class Gangs:
         if reason := self._refusal(gang):
             raise Refused(reason)
         if not event.wait:
-            self._check_fits_now(gang)
+            self._start_now(gang)
+            return
         self.waiting[gang.id] = gang
         self._changed = True
         if parent is not None:
@@ -246,7 +247,7 @@ class Gangs:
         reason = shortfall(spec, possible, possible, hoped)
         return f"The group {reason}, so it can never fit. Add nodes, or ask for less."
 
-    def _check_fits_now(self, gang: Gang) -> None:
+    def _start_now(self, gang: Gang) -> None:
         whole, workers, free = self._whole(), self._workers(), self._free()
         if lay_out(gang.spec, free, workers) is None:
             raise Refused(f"The group {shortfall(gang.spec, free, whole, workers)}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
+import re
 import signal
 import sys
 import threading
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 PATIENCE_S = 3.0  # for a head that has gone: the group has ended with it anyway
+PROGRAM_OPTIONS = re.compile(r"(-n\0?\d+|--(host|wdir)[=\0][^\0]*|--)\0")
 COUNT = click.IntRange(min=1)
 
 
@@ -91,7 +93,7 @@ def spawn(
 
 
 def split_programs(first: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Cut the command at each `:` that another program's options and `--` follow."""
+    """Cut the command at each `:` that another program's options follow."""
     parser = click.Command(
         "spawn ... :", params=_program_options(), context_settings=spawn.context_settings
     )
@@ -102,11 +104,9 @@ def split_programs(first: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _next_program(argv: Sequence[str]) -> int | None:
-    for at, word in enumerate(argv[:-1]):
-        follower = argv[at + 1]
-        is_option = follower.partition("=")[0] in ("--host", "--wdir", "--")
-        is_count = (follower.startswith("-n") and follower[2:].isdecimal()) or follower == "-n"
-        if at and word == ":" and (is_option or is_count):
+    """Any other `:` is an argument, as in `sort -t : -n file`."""
+    for at, word in enumerate(argv):
+        if at and word == ":" and PROGRAM_OPTIONS.match("\0".join(argv[at + 1 : at + 4])):
             return at
     return None
 

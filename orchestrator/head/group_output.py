@@ -70,16 +70,18 @@ class Output:
         if not cut and len(partial) >= MAX_LINE_BYTES:
             cut = len(partial)
         if cut:
-            self._pass_on(group, wrote.rank, wrote.stream, bytes(partial[:cut]), len(wrote.data))
+            self._pass_on(group, wrote.rank, wrote.stream, bytes(partial[:cut]))
             del partial[:cut]
-        else:
-            self._nodes.post(group.nodes[wrote.rank], g.OutputTaken(group.id, len(wrote.data)))
+        # An unfinished line counts against the window only once the client could take it.
+        if grown := len(wrote.data) - cut:
+            self._nodes.post(group.nodes[wrote.rank], g.OutputTaken(group.id, grown))
 
     def flush(self, group: Group, rank: int) -> None:
         """The rank has ended, so its unfinished lines are as whole as they will be."""
         for stream in (g.STDOUT, g.STDERR):
             if partial := self._partial.pop((group, rank, stream), None):
-                self._pass_on(group, rank, stream, bytes(partial), 0)
+                self._pass_on(group, rank, stream, bytes(partial))
+                self._nodes.post(group.nodes[rank], g.OutputTaken(group.id, -len(partial)))
 
     async def take(self, session: int, wait_s: float) -> bytes:
         feed = self._feeds.setdefault(session, _Feed())
@@ -95,12 +97,12 @@ class Output:
         self._hub.settle()
         return b"".join(news.frame for news in taken)
 
-    def _pass_on(self, group: Group, rank: int, stream: int, data: bytes, charged: int) -> None:
+    def _pass_on(self, group: Group, rank: int, stream: int, data: bytes) -> None:
         label = group.label(rank)
         lines = data.removesuffix(b"\n").rsplit(b"\n", MAX_LINES)[-MAX_LINES:]
         self.note(group, *(f"[{label}] {line.decode(errors='replace')}" for line in lines))
         frame = pack(g.GroupWrote(group.tree.root.id, label, stream, data))
-        self._add(group.tree, _News(frame, (group.nodes[rank], group.id), charged))
+        self._add(group.tree, _News(frame, (group.nodes[rank], group.id), len(data)))
 
     def _add(self, tree: Tree, news: _News) -> None:
         if feed := self._feeds.get(tree.session):

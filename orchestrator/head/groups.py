@@ -50,8 +50,10 @@ class Groups:
         group = Group(order.group, tree, order.programs, order.setting, has_input=order.has_input)
         tree.root = group
         self._output.open(tree.session)
-        self._runs.admit(group, order.per_node, order.wait, order.within)
-        self._hub.settle()
+        try:
+            self._runs.admit(group, order.per_node, order.wait, order.within)
+        finally:
+            self._hub.settle()
         if group.state != "waiting":
             await group.settled.wait()
         if group.error is not None:

@@ -128,6 +128,8 @@ class EndRanks:
 
 @message
 class OutputTaken:
+    """Widens a group's window for output, or if the size is negative, narrows it."""
+
     group: str
     size: int
 
