@@ -1,0 +1,25 @@
+import pytest
+
+from tests.support import Launched
+
+# MPI's own traffic stays on loopback, whatever other interfaces the machine has.
+LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
+
+
+@pytest.fixture(scope="package")
+def pair(tmp_path_factory):
+    """A cluster of nodes `a` and `b`, with three slots each."""
+    launched = Launched(tmp_path_factory.mktemp("pair") / "state", ["--workers", 0], env=LOOPBACK)
+    try:
+        launched.start()
+        launched.join("a", "--cpus", 3)
+        launched.join("b", "--cpus", 3)
+        yield launched
+    finally:
+        launched.stop()
+
+
+@pytest.fixture
+def client(pair):
+    with pair.connect() as connected:
+        yield connected
