@@ -24,7 +24,7 @@ class Ragged:
 
     def __init__(self, values: Array, offsets: Array | Sequence[Array]) -> None:
         one_level = len(offsets) > 0 and np.ndim(offsets[0]) == 0
-        self.values = _as_array(values)
+        self.values = as_array(values)
         self.offsets = tuple(_indices(level) for level in ([offsets] if one_level else offsets))
         if not self.offsets or self.values.ndim == 0:
             raise ValueError("Ragged needs values with at least one axis, and an offset array.")
@@ -75,7 +75,7 @@ class SparseRows:
 
     def __init__(self, rows: Array, values: Array, height: int) -> None:
         self.rows = _indices(rows)
-        self.values = _as_array(values)
+        self.values = as_array(values)
         self.height = operator.index(height)
         if self.values.shape[:1] != self.rows.shape:
             raise ValueError(
@@ -123,13 +123,18 @@ def map_arrays(value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
-def _as_array(value: Array) -> Array:
-    on_gpu = type(value).__module__.partition(".")[0] == "cupy"
-    return value if on_gpu or hasattr(value, "__cuda_array_interface__") else np.asarray(value)
+def as_array(value: Array) -> Array:
+    """An array on a GPU stays there. Anything else becomes a NumPy array."""
+    return value if is_on_gpu(value) else np.asarray(value)
+
+
+def is_on_gpu(value: object) -> bool:
+    from_cupy = type(value).__module__.partition(".")[0] == "cupy"
+    return from_cupy or hasattr(value, "__cuda_array_interface__")
 
 
 def _indices(value: Array) -> Array:
-    array = _as_array(value)
+    array = as_array(value)
     if array.shape == (0,) and array.dtype.kind not in "iu":
         return array.astype(np.int64)
     if array.ndim != 1 or array.dtype.kind not in "iu":

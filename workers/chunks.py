@@ -92,11 +92,11 @@ class Chunks:
         report: m.Report,
     ) -> None:
         began = listened = stored = time.monotonic()
-        for parts in self._batches(spans):
-            fetch = functools.partial(_fetch, parts)
-            rows, started, ready = fetch(), stored, time.monotonic()
-            results = self._executor.run(fetch, rows)
-            computed = time.monotonic()
+        batches = ((parts, functools.partial(_fetch, parts)) for parts in self._batches(spans))
+        # A result that names a file has to be read before the next batch can change that file.
+        execute = self._executor.in_turn if work.to_files else self._executor.overlap
+        for parts, ready, results in execute(batches):
+            started, computed = stored, time.monotonic()
             _keep(parts, _with_contents(results) if work.to_files else results)
             if self._reader is not None:
                 self._reader[1].discard_copies()
@@ -107,7 +107,7 @@ class Chunks:
                 listened = stored
                 size = sum(span.results.size for span in spans)
                 if stored - began > MAX_CHUNK_S or size > MAX_CHUNK_BYTES or is_recalled():
-                    return
+                    batches.close()  # one that has begun still comes
 
     def _batches(self, spans: list[_Span]) -> Iterator[Parts]:
         parts: Parts = []

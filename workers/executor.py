@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import signal
+import time
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .definition import Definition, Signature
 from .errors import printable
@@ -18,6 +19,9 @@ from .signatures import mismatch
 MAX_TRACEBACK_CHARS = 16_000
 _OURS = str(Path(__file__).parent)
 
+T = TypeVar("T")
+Fetch = Callable[[], Rows]
+
 
 class Executor:
     def __init__(self, definition: Definition, body: Callable[[Any], Any]) -> None:
@@ -25,7 +29,7 @@ class Executor:
         self._body = body
         self._subject = f"Stage {definition.spec.name!r}"
 
-    def run(self, fetch: Callable[[], Rows], rows: Rows) -> Rows:
+    def run(self, fetch: Fetch, rows: Rows) -> Rows:
         """One result or `Failed` for each of `rows`, which the body may change.
 
         `fetch` gives those rows afresh, for when they have to be tried again.
@@ -52,6 +56,16 @@ class Executor:
             for at, result in zip(positions, items_of(_kept(done)), strict=True):
                 results[at] = result
         return results
+
+    def in_turn(self, batches: Iterable[tuple[T, Fetch]]) -> Iterator[tuple[T, float, Rows]]:
+        """For each batch, its label, when its input was ready, and its results."""
+        for label, fetch in batches:
+            rows = fetch()
+            yield label, time.monotonic(), self.run(fetch, rows)
+
+    def overlap(self, batches: Iterable[tuple[T, Fetch]]) -> Iterator[tuple[T, float, Rows]]:
+        """Like `in_turn`, but the next batch may have run by the time that one is yielded."""
+        return self.in_turn(batches)
 
     def _takes_whole(self, rows: Stacked) -> bool:
         """Whether these rows are just what collating their items would give."""

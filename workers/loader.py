@@ -13,13 +13,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .definition import Bound, Definition
+from .definition import Bound
 from .errors import Error
 from .stage import read_only, split_arguments
+from .wire.messages import Assignment
 
 
-def load(definition: Definition, artifacts: Path, on_gpu: bool) -> Callable[[Any], Any]:
-    """Import the user's code and, for a class, build its one object."""
+def load(
+    assignment: Assignment, place: Callable[[Any], Any] = lambda value: value
+) -> Callable[[Any], Any]:
+    """Import the user's code and, for a class, build its one object.
+
+    `place` puts each bound value where the body wants it.
+    """
+    definition, artifacts = assignment.definition, Path(os.fsdecode(assignment.artifacts))
     here = f"{sys.version_info.major}.{sys.version_info.minor}"
     if definition.python not in ("", here):
         raise Error(
@@ -33,9 +40,10 @@ def load(definition: Definition, artifacts: Path, on_gpu: bool) -> Callable[[Any
 
         sys.path.insert(0, str(extract(artifacts / definition.bundle)))
     target, gpu_target, arguments = pickle.loads((artifacts / definition.code).read_bytes())
-    arguments |= {name: _value(bound, artifacts) for name, bound in definition.bound.items()}
+    for name, bound in definition.bound.items():
+        arguments[name] = place(_value(bound, artifacts))
     positional, named = split_arguments(arguments)
-    chosen: Any = gpu_target if on_gpu and gpu_target is not None else target
+    chosen: Any = gpu_target if assignment.on_gpu and gpu_target is not None else target
     body: Callable[[Any], Any] = chosen
     if inspect.isclass(body):
         body = chosen(*positional, **named)

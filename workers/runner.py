@@ -10,9 +10,7 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -48,6 +46,12 @@ class Inbox:
             self._read()
         return self._waiting.popleft()
 
+    def peek(self) -> m.RunCalls | m.RunChunk | None:
+        """What `next` will give, if it has come."""
+        if not self._waiting and self._head.readable(0):
+            self._read()
+        return self._waiting[0] if self._waiting else None
+
     def is_recalled(self, execution: int) -> bool:
         while self._head.readable(0):
             self._read()
@@ -68,7 +72,7 @@ class Runner:
         self._inbox = Inbox(head)
         self._courier = Courier(assignment.head)
         self._payloads = Payloads(self._courier, agent, f"runner {assignment.instance}")
-        self._executor = Executor(assignment.definition, _load_body(assignment))
+        self._executor = self._load(assignment)
         self._chunks: Chunks | None = None
 
     def serve(self) -> None:
@@ -77,8 +81,7 @@ class Runner:
             began = time.monotonic()
             report = m.Report(work.execution, [], 0.0, [], [], "")
             if self._inbox.is_recalled(work.execution):
-                count = len(work.values if isinstance(work, m.RunCalls) else work.spans)
-                report.outcomes = [failure(Status.SKIPPED)] * count
+                self._skip(work, report)
             elif isinstance(work, m.RunCalls):
                 report.outcomes = self._run_calls(work, report.timings)
             else:
@@ -86,12 +89,18 @@ class Runner:
             report.seconds = time.monotonic() - began
             self._head.send(report)
 
+    def _load(self, assignment: m.Assignment) -> Executor:
+        device.settle(device.Device("cpu", 0, np), assignment.identity)
+        return Executor(assignment.definition, load(assignment))
+
+    def _skip(self, work: m.RunCalls | m.RunChunk, report: m.Report) -> None:
+        count = len(work.values if isinstance(work, m.RunCalls) else work.spans)
+        report.outcomes = [failure(Status.SKIPPED)] * count
+
     def _run_calls(self, work: m.RunCalls, timings: list[m.Timing]) -> list[Outcome]:
         began = time.monotonic()
         try:
-            rows = self._decode(work.values)
-            ready = time.monotonic()
-            results = self._executor.run(lambda: self._decode(work.values), rows)
+            ready, results = self._compute(work)
         except BlobLost:
             # Those whose values are intact go back to the queue.
             lost = [self._is_lost(payload) for payload in work.values]
@@ -100,6 +109,11 @@ class Runner:
         outcomes = self._payloads.outcomes(results, work.selects)
         timings.append((len(outcomes), began, ready, computed, time.monotonic()))
         return outcomes
+
+    def _compute(self, work: m.RunCalls) -> tuple[float, Rows]:
+        """When the input was ready, and the results."""
+        rows = self._decode(work.values)
+        return time.monotonic(), self._executor.run(lambda: self._decode(work.values), rows)
 
     def _run_chunk(self, work: m.RunChunk, report: m.Report) -> None:
         if self._chunks is None:
@@ -123,9 +137,12 @@ class Runner:
         return False
 
 
-def _load_body(assignment: m.Assignment) -> Callable[[Any], Any]:
-    device.settle(device.Device("cpu", 0, np), assignment.identity)
-    return load(assignment.definition, Path(os.fsdecode(assignment.artifacts)), assignment.on_gpu)
+def _kind_for(assignment: m.Assignment) -> type[Runner]:
+    if not assignment.on_gpu:
+        return Runner
+    from .gpu_runner import CupyRunner, FrameworkRunner
+
+    return FrameworkRunner if assignment.definition.host_arrays else CupyRunner
 
 
 def main() -> None:
@@ -140,7 +157,7 @@ def main() -> None:
         name = assignment.identity.name
         head.exchange(m.AttachRunner(assignment.epoch, assignment.instance, name), m.Ok)
         try:
-            runner = Runner(assignment, agent, head)
+            runner = _kind_for(assignment)(assignment, agent, head)
         except (Exception, SystemExit) as error:
             head.send(m.Loaded(explain(error)))
         else:

@@ -1,0 +1,1 @@
+"""CUDA kernels, each with a NumPy twin that gives the same answers."""

@@ -1,0 +1,115 @@
+"""Exact nearest neighbours. Both twins measure roughly, then settle the contenders in float64.
+
+They take C-contiguous, finite matrices of one real type, and return indexes and distances.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Array
+from .source import THREADS, blocks, kernel
+
+TILE = 64  # as in nearest.cu
+GPU_PAIRS = 1 << 26  # rough distances held at a time
+CPU_PAIRS = 1 << 21
+CPU_LEAST_QUERIES = 32  # with fewer, the product waits for memory
+SETTLED_VALUES = 1 << 18
+
+
+class CudaSearch:
+    def __init__(self, cupy: Any, points: Array) -> None:
+        self._cupy = cupy
+        self._points = points
+        self._measure = kernel(cupy, "nearest", "measure", points.dtype)
+        self._choose = kernel(cupy, "nearest", "choose", points.dtype)
+
+    def __call__(self, queries: Array, k: int) -> tuple[Array, Array]:
+        index = self._cupy.empty((len(queries), k), np.int64)
+        distance = self._cupy.empty((len(queries), k), queries.dtype)
+        step = min(max(1, GPU_PAIRS // len(self._points)), 1 << 20)  # a grid's height is limited
+        for at in range(0, len(queries), step):
+            rows = slice(at, at + step)
+            self._search(queries[rows], k, index[rows], distance[rows])
+        return index, distance
+
+    def _search(self, queries: Array, k: int, index: Array, distance: Array) -> None:
+        points, real = self._points, np.finfo(queries.dtype)
+        count, width = map(np.int64, points.shape)
+        rough = self._cupy.empty((len(queries), len(points)), real.dtype)
+        grid = blocks(len(points), TILE), blocks(len(queries), TILE)
+        sizes = np.int64(len(queries)), count, width
+        self._measure(grid, (THREADS,), (queries, points, *sizes, rough))
+        slack = (1 + _rounding(points), 4 * points.shape[1] * real.tiny)
+        terms = count, width, np.int64(k), *map(real.dtype.type, slack)
+        self._choose((len(queries),), (THREADS,), (queries, points, rough, *terms, index, distance))
+
+
+class NumpySearch:
+    """One matrix product gives a lower bound for every distance, which rules most points out."""
+
+    def __init__(self, points: Array) -> None:
+        self._points = points
+        self._error = _rounding(points)
+        # Centring keeps the bound tight far from the origin, and scaling keeps squares in range.
+        self._centre = points.mean(axis=0, dtype=np.float64)
+        extent = float(np.max(points.max(axis=0).astype(np.float64) - points.min(axis=0)))
+        self._scale = math.ldexp(1, min(-math.frexp(extent)[1], 500))
+        self._terms = np.empty((len(points), points.shape[1] + 1), points.dtype)
+        step = max(1, SETTLED_VALUES // points.shape[1])
+        for at in range(0, len(points), step):
+            moved, squares = self._moved(points[at : at + step])
+            self._terms[at : at + step, :-1] = -2 * moved
+            self._terms[at : at + step, -1] = (1 - self._error) * squares
+
+    def __call__(self, queries: Array, k: int) -> tuple[Array, Array]:
+        index = np.empty((len(queries), k), np.int64)
+        distance = np.empty((len(queries), k), queries.dtype)
+        step = max(CPU_LEAST_QUERIES, CPU_PAIRS // len(self._points))
+        with np.errstate(over="ignore", invalid="ignore"):  # such a bound rules nothing out
+            for at in range(0, len(queries), step):
+                rows = slice(at, at + step)
+                index[rows], distance[rows] = self._search(queries[rows], k)
+        return index, distance
+
+    def _search(self, queries: Array, k: int) -> tuple[Array, Array]:
+        rows, columns = self._contenders(queries, k)
+        squares = self._squares(queries, rows, columns)
+        order = np.lexsort((squares, rows))  # stable, so ties stay in the order of their indexes
+        best = order[np.searchsorted(rows, np.arange(len(queries)))[:, None] + np.arange(k)]
+        return columns[best], np.sqrt(squares[best])
+
+    def _contenders(self, queries: Array, k: int) -> tuple[Array, Array]:
+        moved, own_squares = self._moved(queries)
+        padded = np.ones((len(queries), self._terms.shape[1]), queries.dtype)
+        padded[:, :-1] = moved
+        lower = padded @ self._terms.T  # leaves out the query's own square
+        likely = lower.argmin(axis=1) if k == 1 else lower.argpartition(k - 1, axis=1)[:, :k]
+        squares = self._squares(queries, np.arange(len(queries)).repeat(k), likely.ravel())
+        reach = squares.reshape(-1, k).max(axis=1) * self._scale * self._scale
+        limit = reach * (1 + self._error) - (1 - self._error) * own_squares
+        limit += 4 * padded.shape[1] * np.finfo(queries.dtype).tiny
+        ruled_out = lower > limit.astype(queries.dtype)[:, None]
+        ruled_out[np.arange(len(queries))[:, None], likely.reshape(-1, k)] = False
+        return np.divmod(np.flatnonzero(~ruled_out), len(self._points))
+
+    def _moved(self, vectors: Array) -> tuple[Array, Array]:
+        moved = (vectors - self._centre) * self._scale
+        return moved, np.einsum("ij,ij->i", moved, moved)
+
+    def _squares(self, queries: Array, rows: Array, columns: Array) -> Array:
+        squares = np.empty(len(rows))
+        step = max(1, SETTLED_VALUES // queries.shape[1])
+        for at in range(0, len(rows), step):
+            pairs = slice(at, at + step)
+            gaps = np.subtract(queries[rows[pairs]], self._points[columns[pairs]], dtype=np.float64)
+            squares[pairs] = np.square(gaps, out=gaps).sum(axis=1)
+        return squares
+
+
+def _rounding(points: Array) -> float:
+    """More than the relative error of two sums of products along a row, in any order."""
+    return 2 * (int(points.shape[1]) + 8) * float(np.finfo(points.dtype).eps)
