@@ -1,42 +1,173 @@
-"""Writing a job's output from its result log."""
+"""Writing a job's output from its result log, so that it appears whole or not at all."""
 
 from __future__ import annotations
 
+import contextlib
+import fnmatch
 import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
+from ..errors import ConfigError, Error, suggestion
+from ..files import sync_folder
+from .answers import Answers, Misfit
+from .results import gaps
+from .spool import durable
+from .to_arrays import write_npy, write_npz
+from .to_folder import write_folder
+from .to_text import write_csv, write_jsonl
 
-from ..errors import ConfigError
-from ..files import replacing
-from ..rows import Failed, items_of
-from .results import read_blocks, read_pieces
+Writer = Callable[[Answers, BinaryIO], list[str]]
+
+
+def _write_parquet(answers: Answers, file: BinaryIO) -> list[str]:
+    from .to_parquet import write_parquet  # late: pyarrow is optional, and slow to import
+
+    return write_parquet(answers, file)
+
+
+WRITERS: dict[str, Writer] = {
+    ".npy": write_npy,
+    ".npz": write_npz,
+    ".parquet": _write_parquet,
+    ".csv": write_csv,
+    ".jsonl": write_jsonl,
+}
 
 
 def check_output(output: str, input: Any, suffix: str | None) -> None:
-    if not output.endswith((".npy", ".jsonl")):
-        raise ConfigError(f"Cannot write {output}: an output ends in .npy or .jsonl.")
+    """Refuse now what could only fail, or do harm, once the work is done."""
+    from .prepare import input_path, need_pyarrow
+
+    path, ending = Path(output), Path(output).suffix.lower()
+    if len(os.fsencode(_errors_file(path).name)) > 255 or not path.name:
+        raise ConfigError(f"The output {output} needs a name of 1 to 242 bytes.")
+    if output.endswith("/"):
+        if os.path.lexists(path) and not path.is_dir():
+            raise ConfigError(f"{path} is a file, so it cannot be an output folder.")
+        if suffix is not None and not re.fullmatch(r"\.?[^/\0.][^/\0]{0,40}", suffix):
+            raise ConfigError(f"--suffix is a file's ending, such as .png, not {suffix!r}.")
+    elif os.path.isdir(path):
+        raise ConfigError(f"{output} is a folder. To write a file for each item, end it in /.")
+    elif ending not in WRITERS:
+        raise ConfigError(
+            f"Cannot tell how to write {output}.{suggestion(ending, WRITERS)} An output ends in "
+            f"{', '.join(WRITERS)}, or in / for a folder."
+        )
+    elif suffix is not None:
+        raise ConfigError(f"--suffix is for an output folder, which ends in /, not for {output}.")
+    elif ending == ".parquet":
+        need_pyarrow(output)
+    source = input_path(input)
+    if source is not None and _overlap(source, path, output.endswith("/")):
+        raise ConfigError(
+            f"The output {output} would replace the input {source}, or mix with it. Put the "
+            "output somewhere else."
+        )
+
+
+def _overlap(source: Path, output: Path, is_folder: bool) -> bool:
+    from .from_files import is_glob, split_glob
+
+    root, pattern = split_glob(source) if is_glob(source) else (source, "**")
+    root, written = _real(root), [_real(output), _real(_errors_file(output))]
+    if root.is_relative_to(written[0]):
+        return True
+    names = [path.relative_to(root).parts for path in written if path.is_relative_to(root)]
+    return any(
+        _may_match(Path(pattern).parts, name, is_folder and number == 0)
+        for number, name in enumerate(names)
+    )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _may_match(pattern: tuple[str, ...], name: tuple[str, ...], is_folder: bool) -> bool:
+    """Whether a glob matches a file, or could match something in a folder."""
+    if not name or not pattern:
+        return not name and (bool(pattern) if is_folder else set(pattern) <= {"**"})
+    if pattern[0] == "**":
+        return _may_match(pattern[1:], name, is_folder) or _may_match(pattern, name[1:], is_folder)
+    matches = fnmatch.fnmatchcase(name[0], pattern[0])
+    return matches and _may_match(pattern[1:], name[1:], is_folder)
 
 
 def assemble(folder: Path, output: str, count: int, suffix: str | None, whole: bool) -> list[str]:
-    items, failures = [], []
-    for piece, block in read_blocks(folder, read_pieces(folder)):
-        failures += [each for each in block.failures() if each[0] in piece.failed]
-        items += [item for run in block.runs(piece.start, piece.stop) for item in items_of(run)]
-    errors = Path(f"{output}.errors.jsonl")
-    errors.unlink(missing_ok=True)
-    if failures:
-        errors.write_text("".join(json.dumps({"index": i, "error": e}) + "\n" for i, e in failures))
-    if not whole:
-        return []
-    with replacing(Path(output)) as file:
-        if output.endswith(".npy"):
-            good = np.asarray(next((item for item in items if not isinstance(item, Failed)), 0))
-            blank = np.full_like(good, np.nan if good.dtype.kind == "f" else 0)
-            np.save(file, np.array([blank if isinstance(item, Failed) else item for item in items]))
-        else:
-            for item in items:
-                value = None if isinstance(item, Failed) else item
-                file.write(json.dumps(value, default=lambda each: each.tolist()).encode() + b"\n")
+    """Write the errors file, and the output too if `whole`. Returns notes for the summary."""
+    path = Path(output)
+    try:
+        answers = Answers(folder, count)
+        has_failures = any(piece.failed for piece in answers.pieces)
+        if has_failures:  # first, so that no output is ever there without it
+            _write_file(_write_errors, answers, _errors_file(path))
+        notes = _write_output(answers, output, suffix) if whole else []
+        if not has_failures:
+            _errors_file(path).unlink(missing_ok=True)
+    except Misfit as error:
+        raise Error(f"Cannot write {output}: {error}{_how_to_keep(folder, output)}") from None
+    except OSError as error:
+        raise Error(
+            f"Cannot write {output}: {error.strerror or error}. The results are kept, so repeat "
+            "the command once that is put right."
+        ) from None
+    return notes
+
+
+def _write_output(answers: Answers, output: str, suffix: str | None) -> list[str]:
+    if missing := gaps(answers.pieces, answers.count):
+        raise Error(
+            f"Cannot write {output}: row {missing[0][0]} has no result. Repeat the command."
+        )
+    path = Path(output)
+    if not output.endswith("/"):
+        return _write_file(WRITERS[path.suffix.lower()], answers, path)
+    # Files are renamed into place, which cannot cross from one disk to another.
+    is_apart = path.exists() and path.stat().st_dev != answers.folder.stat().st_dev
+    with _scratch(path if is_apart or os.path.ismount(path) else answers.folder) as scratch:
+        ending = suffix and "." + suffix.removeprefix(".")
+        return write_folder(answers, scratch / "draft", path, ending)
+
+
+def _write_file(write: Writer, answers: Answers, path: Path) -> list[str]:
+    with _scratch(answers.folder) as scratch:
+        with durable(scratch / "draft") as file:
+            notes = write(answers, file)
+        (scratch / "draft").replace(path)
+    sync_folder(path.parent)
+    return notes
+
+
+@contextlib.contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    """A folder for drafts. What a killed writer left is cleared away by the next."""
+    for stale in parent.glob(".orchestrator-draft-*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    scratch = parent / f".orchestrator-draft-{secrets.token_hex(4)}"
+    scratch.mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_errors(answers: Answers, file: BinaryIO) -> list[str]:
+    for row, text in answers.failures():
+        file.write(json.dumps({"index": row, "error": text}).encode() + b"\n")
     return []
+
+
+def _errors_file(output: Path) -> Path:
+    return Path(f"{output}.errors.jsonl")
+
+
+def _how_to_keep(folder: Path, output: str) -> str:
+    if folder.suffix != ".job" or output.endswith("/"):
+        return ""
+    return f" To keep the results, first rename {folder} to .NEW_OUTPUT.job."

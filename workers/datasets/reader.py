@@ -44,13 +44,13 @@ def locate_item(source: Source, row: int) -> tuple[SourceFile, int, int]:
     """Where the head finds the content of a file that is an item: file, offset and length."""
     start, stop = map(int, np.frombuffer(read_local(source.files[OFFSETS], 8 * row, 16), "<u8"))
     entry = values.decode(read_local(source.files[ITEMS], start, stop - start))
-    original, carried_at = _original(source, entry), entry[4]
+    original, carried_at = original_of(source, entry), entry[4]
     if carried_at is None:
         return original, 0, original.size
     return source.files[CONTENTS], carried_at, original.size
 
 
-def _original(source: Source, entry: Any) -> SourceFile:
+def original_of(source: Source, entry: Any) -> SourceFile:
     return SourceFile(os.path.abspath(os.path.join(source.root, entry[0])), *entry[1:4])
 
 
@@ -61,6 +61,7 @@ class Reader:
         self._courier = courier
         self._copies = scratch / "inputs"
         self._here = [file.is_here() for file in source.files]
+        self._has_loose = any(column.dtype is None for column in source.columns)
         self._ahead: dict[tuple[int, int], tuple[int, memoryview]] = {}
 
     def read(self, start: int, stop: int, horizon: int) -> Rows:
@@ -69,7 +70,17 @@ class Reader:
         if source.kind == "range":
             return [source.start + row * source.step for row in range(start, stop)]
         if source.kind == "arrays":
-            named = {each.name: self._column(each, start, stop, horizon) for each in source.columns}
+            loose = (
+                zip(*self._items(start, stop, horizon), strict=True)
+                if self._has_loose
+                else iter(())
+            )
+            named = {
+                each.name: self._column(each, start, stop, horizon)
+                if each.dtype
+                else list(next(loose))
+                for each in source.columns
+            }
             return Stacked(named.get(None, named), stop - start)
         items = list(self._items(start, stop, horizon))
         if source.kind == "files":
@@ -115,7 +126,7 @@ class Reader:
         return self._courier.read(m.ReadInput(self._job, file, offset, length))
 
     def _file(self, row: int, entry: Any) -> Path | Failed:
-        original = _original(self._source, entry)
+        original = original_of(self._source, entry)
         if original.is_here():
             return original.local
         copy = self._copies / str(row) / original.local.parent.name / original.local.name

@@ -8,6 +8,7 @@ the rows that had failed by then are to be done again. A block is on disk before
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 import struct
 import zlib
@@ -86,9 +87,7 @@ def read_pieces(folder: Path) -> list[Piece]:
 
 
 def read_blocks(folder: Path, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, Block]]:
-    """Each piece with its block, one in memory at a time. A block may hold other rows too."""
-    import numpy as np
-
+    """Each piece with its block, one mapped at a time. A block may hold other rows too."""
     from ..blocks import Block
 
     with contextlib.ExitStack() as stack:
@@ -96,10 +95,11 @@ def read_blocks(folder: Path, pieces: Iterable[Piece]) -> Iterator[tuple[Piece, 
         for piece in pieces:
             file = file or stack.enter_context((folder / DATA).open("rb"))
             if block is None or piece.offset != at:
-                data = np.empty(piece.size, np.uint8).data
-                file.seek(at := piece.offset)
-                file.readinto(data)
-                block = Block(data)
+                at, lead = piece.offset, piece.offset % mmap.ALLOCATIONGRANULARITY
+                data = mmap.mmap(
+                    file.fileno(), lead + piece.size, access=mmap.ACCESS_READ, offset=at - lead
+                )
+                block = Block(memoryview(data)[lead:])
             yield piece, block
 
 

@@ -5,7 +5,8 @@ bytes, and a worker reads them itself where it sees the same files.
 
 range    Row `i` is `start + i * step`. No files.
 arrays   Each column is rows of equal size, end to end in some file. A C-ordered `.npy` is used
-         where it lies. One column without a name is a bare array.
+         where it lies. One column without a name is a bare array. Columns without a dtype, such
+         as text, are kept as in `values`: one list for each row, with an entry for each of them.
 values   File 0 holds `count + 1` little-endian 64-bit offsets into file 1, which holds each
          item as an encoded value.
 files    As `values`, where an item is `(name, size, mtime_ns, sample, carried_at)`: a file's path
@@ -30,6 +31,7 @@ SAMPLES = 16
 SAMPLE_BYTES = 4096
 
 OFFSETS, ITEMS, NAMES, CONTENTS = range(4)
+COLUMNS = 2
 
 
 @attrs.frozen
@@ -79,7 +81,7 @@ class Column:
     name: str | None
     file: int
     offset: int
-    dtype: Any  # from `dtypes.describe`
+    dtype: Any  # from `dtypes.describe`, or None
     shape: tuple[int, ...]  # of one row
 
 

@@ -15,9 +15,12 @@ import xxhash
 from .. import dtypes, values
 from ..errors import ConfigError
 from ..files import PIECE_BYTES, sync_folder
-from .source import Column, Source, SourceFile
+from .source import COLUMNS, ITEMS, Column, Source, SourceFile
+
+BATCH_BYTES = 4 << 20
 
 NDArray = np.ndarray[Any, Any]
+Batch = dict[Any, NDArray | list[Any]]  # a few rows by column; the name None is a bare array
 
 
 @contextlib.contextmanager
@@ -56,22 +59,58 @@ def _encode(row: int, item: object) -> bytes:
     try:
         return values.encode(item).to_bytes()
     except TypeError as error:
-        raise ConfigError(f"Item {row} of the input: {error}") from None
+        raise ConfigError(f"Item {row} of the input cannot be used. {error}") from None
 
 
-def spool_arrays(batches: Iterable[dict[Any, NDArray]], spool: Path) -> Source:
-    """Columns by name, a few rows at a time. The one name None stands for a bare array."""
-    columns: dict[str | None, Column] = {}
-    count = 0
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(durable(spool / "columns"))
-        for batch in batches:
-            for name, array in batch.items():
-                columns.setdefault(
-                    name, Column(name, 0, 0, dtypes.describe(array.dtype), array.shape[1:])
-                )
-                file.write(array.tobytes())
-            count += len(array)
-    laid = tuple(columns.values())
-    stamp = fingerprint(laid, count, files=[spool / "columns"])
-    return Source("arrays", count, stamp, (SourceFile.of(spool / "columns"),), laid)
+def spool_columns(count: int, batches: Iterable[Batch], spool: Path) -> Source:
+    """`count` rows, whose every batch has the same columns, of the same types."""
+    path = spool / "columns"
+    with durable(path) as file:
+        writer = _ColumnWriter(file, count)
+        loose = spool_values(itertools.chain.from_iterable(map(writer.add, batches)), spool)
+    if writer.rows != count:
+        raise ConfigError(f"The input changed while it was read: {count} rows, then {writer.rows}.")
+    stamp = fingerprint(count, writer.columns, loose.fingerprint, files=[path])
+    return Source("arrays", count, stamp, (*loose.files, SourceFile.of(path)), writer.columns)
+
+
+class _ColumnWriter:
+    def __init__(self, file: BinaryIO, count: int) -> None:
+        self._file = file
+        self._count = count
+        self.columns: tuple[Column, ...] = ()
+        self.rows = 0
+
+    def add(self, batch: Batch) -> Iterator[list[Any]]:
+        """Write a batch's arrays, and return the rest of it row by row."""
+        self.columns = self.columns or tuple(self._lay_out(batch))
+        for column, cells in zip(self.columns, batch.values(), strict=True):
+            if isinstance(cells, np.ndarray):
+                self._file.seek(column.offset + self.rows * cells[:1].nbytes)
+                self._file.write(raw_bytes(cells))
+        self.rows += len(next(iter(batch.values())))
+        loose = [cells for cells in batch.values() if isinstance(cells, list)]
+        return map(list, zip(*loose, strict=True))
+
+    def _lay_out(self, batch: Batch) -> Iterator[Column]:
+        offset = 0
+        for name, cells in batch.items():
+            if isinstance(cells, list):
+                yield Column(name, ITEMS, 0, None, ())
+            else:
+                yield Column(name, COLUMNS, offset, dtypes.describe(cells.dtype), cells.shape[1:])
+                offset += self._count * cells[:1].nbytes
+
+
+def raw_bytes(array: NDArray) -> memoryview:
+    """An array's bytes in C order, with no copy if it has that order."""
+    if not array.nbytes:
+        return memoryview(b"")
+    opaque = array.view(f"V{array.itemsize}")  # or a copy would leave a record's padding unset
+    return np.ascontiguousarray(opaque).reshape(-1).view(np.uint8).data
+
+
+def slices(count: int, row_bytes: int) -> Iterator[slice]:
+    """Ranges of rows that are small enough to hold in memory."""
+    step = max(1, BATCH_BYTES // max(1, row_bytes))
+    return (slice(start, min(count, start + step)) for start in range(0, count, step))
