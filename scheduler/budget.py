@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import attrs
 
 CLUSTER = ""  # the account of all that is not a job: calls, deployments and process groups
-HEAD = "head"  # stands beside the pools in an account's spend
+HEAD = "the head"  # stands beside the pools in an account's spend
 GROWTH_PERCENT = 10
 
 
@@ -29,8 +29,7 @@ def dollars(money: float) -> str:
 
 @attrs.define
 class Account:
-    budget: int | None = None  # as it was given
-    cap: int | None = None  # as it has grown
+    cap: int | None = None
     ceiling: int | None = None  # up to which the cap may grow
     spent: int = 0
     by_pool: dict[str, int] = attrs.Factory(dict)
@@ -87,6 +86,7 @@ class Ledger:
 
     accounts: dict[str, Account] = attrs.Factory(lambda: {CLUSTER: Account()})
     leases: dict[str, Lease] = attrs.Factory(dict)  # by node
+    by_pool: dict[str, int] = attrs.Factory(dict)  # all that was ever charged for nodes
 
     def sponsored(self, account: str) -> list[Lease]:
         return [lease for lease in self.leases.values() if lease.sponsor == account]
@@ -127,6 +127,7 @@ class Ledger:
         if due <= 0:
             return 0
         lease.charged += due
+        self.by_pool[lease.pool] = self.by_pool.get(lease.pool, 0) + due
         rest, total = due, sum(slot_time.values())
         for user, used in slot_time.items():
             if user != lease.sponsor and user in self.accounts and used:

@@ -46,9 +46,10 @@ class Fleet:
     def open(self, name: str, cap: int | None, ceiling: int | None, spent: int = 0) -> Account:
         """Open a job's account, or give it new terms."""
         account = self.ledger.accounts.setdefault(name, Account(spent=spent))
-        if (cap, ceiling) != (account.budget, account.ceiling):
-            account.budget = account.cap = cap
-            account.ceiling, account.overdue = ceiling, False
+        if (cap, ceiling) != (account.cap, account.ceiling):
+            account.cap, account.ceiling, account.overdue = cap, ceiling, False
+            while not self.ledger.room(name) and account.grow():
+                pass
             self.rentals.changes += 1
         return account
 
@@ -112,14 +113,14 @@ class Fleet:
             sponsor = self.ledger.leases[name].sponsor
             capped = self.ledger.accounts[sponsor].cap is not None
             if rental.need not in needs and not self._hand_on(rental, needs, capped, load):
-                if capped or rental.joined_at is None and sponsor != CLUSTER:
+                if capped or (rental.joined_at is None and sponsor != CLUSTER):
                     self.rentals.end(rental, "its job is over")
                     continue
                 self.ledger.transfer(name, CLUSTER)
             waited_s = now - max(rental.busy_at, rental.asked_at)
             if waited_s > self._rules.idle_s and (rental.up or rental.need not in needs):
                 self.rentals.end(rental, "it is idle")
-                if rental.need in needs:
+                if (need := needs.get(rental.need)) and (need.lacking or need.items):
                     self.market.shun(rental.offer, now)
 
     def _hand_on(self, rental: Rental, needs: Mapping[str, Need], capped: bool, load: Load) -> bool:
@@ -194,7 +195,7 @@ class Fleet:
         if account.overdue and not self.ledger.sponsored(need.account):
             if account.grow():
                 return self._tell_growth(need.account)
-            return self.rentals.orders.append(Pause(need.account, self._to_finish(need)))
+            return self.rentals.orders.append(self._pause(need))
         if need.helped:
             return
         offers = self.market.among(need.places)
@@ -207,7 +208,7 @@ class Fleet:
             self.rentals.orders.append(GiveUp(need.account, error))
         elif offers and account.cap is not None and not self.ledger.sponsored(need.account):
             if not self._can_launch(need, offers, now):
-                self.rentals.orders.append(Pause(need.account, self._to_finish(need)))
+                self.rentals.orders.append(self._pause(need))
 
     def _can_launch(self, need: Need, offers: Sequence[Offer], now: float) -> bool:
         """Whether the money would pay for a node of the type that the job would choose."""
@@ -219,12 +220,13 @@ class Fleet:
         known = [offer for offer in offers if offer.machine in need.speeds]
         return min(known, key=lambda o: o.price / need.speeds[o.machine].cautious, default=None)
 
-    def _to_finish(self, need: Need) -> int | None:
-        """What the budget must grow by: the work at the best value, and one node's reserve."""
-        offer = self._best(need, self.market.among(need.places))
+    def _pause(self, need: Need) -> Pause:
+        """Finishing takes the work at the best value, and what one node must reserve."""
+        offers = self.market.among(need.places)
+        offer = self._best(need, offers)
         if offer is None or need.items is None:
-            return None
+            return Pause(need.account, min(map(self._leases.least_cost, offers), default=None))
         seconds = need.items / need.speeds[offer.machine].cautious
         nodes = max(1, self.market.pools[offer.pool].max_nodes)
         work = (offer.max_price + self._head_price / nodes) * seconds / 3600
-        return math.ceil(work) + self._leases.least_cost(offer)
+        return Pause(need.account, math.ceil(work) + self._leases.least_cost(offer), True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..budget import Ledger, cost
 from .market import Market
-from .rentals import Rental, Rentals
+from .rentals import NEVER_JOINED, Rental, Rentals
 from .specs import Offer, Renew, Rules
 
 NOTICE_S = 1.0  # a node is drained this long before its lease runs out
@@ -42,7 +42,9 @@ class Leases:
         while True:
             seconds = self._horizon_s(account, offers, now)
             shortest_s = max(map(self.shortest_s, offers))
-            if seconds >= shortest_s and sum(map(self.least_cost, offers)) <= self._ledger.room(account):
+            if seconds >= shortest_s and sum(map(self.least_cost, offers)) <= self._ledger.room(
+                account
+            ):
                 wanted_s = max(AT_RISK * seconds, 3 * shortest_s, SHORT_S)
                 return min(seconds, wanted_s, self._rules.boot_timeout_s)
             if len(offers) > 1 or not self._ledger.accounts[account].grow():
@@ -68,17 +70,25 @@ class Leases:
         seconds = min(seconds, max(AT_RISK * seconds, SHORT_S), self._rules.lease_s)
         for rental in rentals:
             lease = ledger.leases[rental.name]
-            until = now + (min(seconds, SHORT_S) if lease.trial else seconds)
-            due = rental.up and lease.until - now < 2 / 3 * (until - now)
-            allowed = due and (not lease.trial or lease.extension(until) <= self._allowance(account))
-            if allowed and ledger.extend(rental.name, until):
-                self._rentals.orders.append(Renew(rental.name, until))
-            elif rental.billing and lease.until - now <= NOTICE_S:
+            if rental.up:
+                self._extend(rental, min(seconds, SHORT_S) if lease.trial else seconds, now)
+            if rental.billing and (rental.told_until or lease.until) - now <= NOTICE_S:
                 self._expire(rental, now)
+
+    def _extend(self, rental: Rental, seconds: float, now: float) -> None:
+        lease, told_until = self._ledger.leases[rental.name], rental.told_until or now
+        if told_until - now >= 2 / 3 * seconds and told_until - now > 2 * NOTICE_S:
+            return
+        if not lease.trial or lease.extension(now + seconds) <= self._allowance(lease.sponsor):
+            self._ledger.extend(rental.name, now + seconds)
+        until = min(lease.until, now + max(seconds, SHORT_S), now + self._rules.lease_s)
+        if until > told_until:
+            rental.told_until = until
+            self._rentals.orders.append(Renew(rental.name, until))
 
     def _expire(self, rental: Rental, now: float) -> None:
         lease = self._ledger.leases[rental.name]
-        self._rentals.end(rental, "its lease ran out")
+        self._rentals.end(rental, NEVER_JOINED if rental.joined_at is None else "its lease ran out")
         if rental.joined_at is None and (pool := self._market.pools.get(lease.pool)):
             pool.boot_s = seconds = lease.until - lease.since  # so that the next lease is longer
             error = f"Node {rental.name} had not joined after {seconds:.0f} s."

@@ -12,6 +12,7 @@ from .market import Market
 from .specs import End, Launch, Offer, Order, Remark, Sighting
 
 ASK_AGAIN_S = 10.0  # for a node's end
+NEVER_JOINED = "it did not join in time"
 
 
 @attrs.define(eq=False)
@@ -27,10 +28,21 @@ class Rental:
     billing: bool = False  # it is known to have started
     joined_at: float | None = None
     up: bool = False
+    told_until: float | None = None  # the last renewal, which its reserved lease may outlast
     busy_at: float = 0.0
     strikes: int = 0
     ending: str | None = None  # why
     end_asked_at: float | None = None
+
+    @property
+    def overdue(self) -> bool:
+        return self.ending == NEVER_JOINED
+
+    def inherit(self, now: float) -> None:
+        """Drop what only the head that wrote the record could know."""
+        self.up, self.busy_at, self.end_asked_at, self.told_until = False, now, None, None
+        if self.answered_at is None:
+            self.answered_at, self.doubtful = now, True
 
 
 @attrs.define
@@ -51,9 +63,7 @@ class Rentals:
         self._prefix = prefix
         self._launches = 0
         for rental in self.all.values():
-            rental.up, rental.busy_at, rental.end_asked_at = False, now, None
-            if rental.answered_at is None:
-                rental.answered_at, rental.doubtful = now, True
+            rental.inherit(now)
 
     def active(self, need: str) -> list[Rental]:
         return [each for each in self.all.values() if each.need == need and not each.ending]
@@ -76,6 +86,17 @@ class Rentals:
         self.all[name] = Rental(name, offer, need, now)
         self.orders.append(Launch(name, offer, lease_s))
         return name
+
+    def adopt(self, rental: Rental, lease: Lease, now: float) -> None:
+        """Take over another cluster's node, only to end it."""
+        rental.inherit(now)
+        self.all[rental.name], self._ledger.leases[rental.name] = rental, lease
+        self.end(rental, "the cluster that started it is gone")
+
+    def forget(self, name: str, billed_to: float) -> None:
+        self._ledger.accrue(name, billed_to, {})
+        del self.all[name], self._ledger.leases[name]
+        self.changes += 1
 
     def end(self, rental: Rental, reason: str) -> None:
         if rental.ending is None:
@@ -116,7 +137,7 @@ class Rentals:
             self._market.booted(rental.offer, now - rental.asked_at if first else None)
             rental.joined_at = now if first else rental.joined_at
             rental.up = rental.billing = True
-            rental.doubtful, rental.busy_at = False, now
+            rental.doubtful, rental.busy_at, rental.told_until = False, now, None
             self.changes += 1
 
     def left(self, name: str) -> None:
@@ -159,9 +180,7 @@ class Rentals:
         name, pool = rental.name, rental.offer.pool
         lease = self._ledger.leases[name]
         # A request that was never answered could still be carried out, so it is paid for in full.
-        self._ledger.accrue(name, math.inf if rental.doubtful else now, {})
-        del self.all[name], self._ledger.leases[name]
-        self.changes += 1
+        self.forget(name, math.inf if rental.doubtful else now)
         if rental.end_asked_at is None:  # even an ended node leaves files or a Pod
             self.orders.append(End(name, pool, rental.ending or "it is gone", rental.tag))
         if rental.ending is None and rental.joined_at is None:

@@ -113,7 +113,8 @@ class Pause:
     """The account is at its cap, and its nodes are gone."""
 
     account: str
-    to_finish: int | None  # None if no speed is known
+    to_finish: int | None  # None if there is no offer to reckon with
+    measured: bool = False  # or else that is only the cost of one node's first lease
 
 
 @attrs.frozen

@@ -1,0 +1,185 @@
+"""The scheduler's world as the fleet sees it: what needs nodes, and what uses them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from orchestrator.scheduler.budget import CLUSTER
+from orchestrator.scheduler.fleet.core import Fleet
+from orchestrator.scheduler.fleet.specs import Load, Need
+from orchestrator.scheduler.gang_layout import GangSpec, Room
+from orchestrator.scheduler.limits import devices_for
+from orchestrator.scheduler.specs import NodeSpec, StageSpec
+from orchestrator.scheduler.state import Leg, Node, Stage, World
+
+from ..hub import Hub
+from ..job_run import JobRun
+from .meter import Meter, behaviour_of
+
+
+def places_for(world: World, stages: Iterable[StageSpec], node: NodeSpec) -> int:
+    """How many instances of each of the stages the node could run at once."""
+
+    def of(stage: StageSpec) -> int:
+        devices = {
+            gpu
+            for lane in stage.lanes
+            for gpu in devices_for(stage, lane, node)
+            if not world.limits.misfit(stage, lane, node, gpu)
+        }
+        slots = node.cpus // stage.cpus
+        return min(slots, sum(slots if gpu is None else 1 for gpu in devices))
+
+    return min(map(of, stages))
+
+
+def ranks_on(group: GangSpec, node: NodeSpec) -> int:
+    ranks = Room(node.cpus, len(node.gpus)).ranks_of(group) if node.role == "worker" else 0
+    return min(ranks, group.per_node or ranks)
+
+
+def most_instances(stage: StageSpec) -> float:
+    return sum(math.inf if lane.count is None else lane.count for lane in stage.lanes)
+
+
+class Survey:
+    def __init__(self, hub: Hub, fleet: Fleet, meter: Meter) -> None:
+        self._world = hub.world
+        self._hub = hub
+        self._fleet = fleet
+        self._meter = meter
+        self.shapes: dict[str, NodeSpec] = {}  # by offer
+        self._short_since: dict[str, float] = {}  # by need
+        self._still_short: dict[str, float] = {}
+
+    def load(self, runs: Iterable[JobRun], now: float) -> Load:
+        self._short_since, self._still_short = self._still_short, {}
+        needs = [need for run in runs for need in self._job_needs(run, now)]
+        stages = self._world.stages.values()
+        needs += [self._call_need(each, now) for each in stages if each.calls or each.deployments]
+        needs += [*self._role_needs(), *self._group_needs(now)]
+        return Load(needs, self._slots(), set(self._kept()))
+
+    def places(self, stages: Sequence[StageSpec]) -> dict[str, int]:
+        by_shape = {s: places_for(self._world, stages, s) for s in set(self.shapes.values())}
+        return {offer: by_shape[shape] for offer, shape in self.shapes.items() if by_shape[shape]}
+
+    def _live(self, stages: Sequence[StageSpec]) -> dict[Node, int]:
+        nodes = (node for node in self._world.nodes.values() if not node.draining)
+        return {node: n for node in nodes if (n := places_for(self._world, stages, node.spec))}
+
+    def _job_needs(self, run: JobRun, now: float) -> Iterator[Need]:
+        job = self._world.jobs.get(run.record.id)
+        if job is None or run.record.held:
+            return
+        if len(job.legs) == 1 or self.places([leg.stage.spec for leg in job.legs]):
+            yield self._job_need(run, job.id, job.legs, now)
+        else:  # no one offer runs every step, so each step rents for itself
+            for number, leg in enumerate(job.legs):
+                yield self._job_need(run, f"{job.id}/{number}", [leg], now)
+
+    def _job_need(self, run: JobRun, id: str, legs: Sequence[Leg], now: float) -> Need:
+        record, stages = run.record, [leg.stage.spec for leg in legs]
+        source, terms = record.order.source, record.order.terms
+        items, places, live = source.count - record.done, self.places(stages), self._live(stages)
+        rentals = self._fleet.rentals.all
+        measured = {node: self._meter.on_node(legs, node, source.fingerprint) for node in live}
+        node_speeds = {node.spec.name: speed for node, speed in measured.items() if speed}
+        helped = any(n.spec.name not in rentals or rentals[n.spec.name].need != id for n in live)
+        max_speed = min(stage.rate or math.inf for stage in stages)
+        max_places = sum(min(most_instances(s), math.ceil(items / s.batching.size)) for s in stages)
+        if terms.budget is None and terms.deadline_s is None:
+            speed = sum(node_speeds.values())
+            lacking = 0 if speed >= max_speed else int(max_places) - sum(live.values())
+            backlog_s = items / speed if speed else self._short_s(id, lacking, live, now)
+            return Need(id, places, record.id, helped, max(0, lacking), backlog_s)
+        route = [behaviour_of(leg) for leg in legs]
+        machines = {offer.machine for offer in self._fleet.market.among(places)}
+        speeds = {each: self._meter.speeds.of(route, each, source.fingerprint) for each in machines}
+        return Need(
+            id,
+            places,
+            record.id,
+            helped,
+            items=max(1, items),
+            deadline=None if terms.deadline_s is None else record.started_at + terms.deadline_s,
+            fastest=terms.fastest,
+            speeds={machine: speed for machine, speed in speeds.items() if speed},
+            node_speeds=node_speeds,
+            max_places=max(1, max_places),
+            max_speed=max_speed,
+        )
+
+    def _call_need(self, stage: Stage, now: float) -> Need:
+        spec, id = stage.spec, f"stage {stage.spec.key}"
+        live, most = self._live([spec]), most_instances(spec)
+        batches = math.ceil(stage.queue.waiting / spec.batching.size)
+        batches += sum(len(instance.executions) for instance in stage.instances)
+        if most < math.inf or (spec.rate is not None and stage.rate_free_at > self._world.now):
+            batches = 0 if most == math.inf else int(most)
+        lacking = max(1, batches) - sum(live.values())
+        backlog_s = self._short_s(id, lacking, live, now)
+        return Need(id, self.places([spec]), CLUSTER, bool(live), max(0, lacking), backlog_s)
+
+    def _short_s(self, id: str, lacking: int, live: Mapping[Node, int], now: float) -> float:
+        """A shortage is expected to last as long again as it already has."""
+        if lacking <= 0:
+            return 0.0
+        since = self._still_short[id] = self._short_since.get(id, now)
+        return now - since if live else math.inf
+
+    def _role_needs(self) -> Iterator[Need]:
+        for role, count in self._world.members.missing().items():
+            places = {offer: 1 for offer, shape in self.shapes.items() if shape.role == role}
+            yield Need(f"role {role}", places, lacking=count)
+
+    def _group_needs(self, now: float) -> Iterator[Need]:
+        """Groups start in turn, so nodes are rented for the one that is next."""
+        gangs = self._hub.scheduler.gangs
+        unmet = gangs.unmet()
+        for group in [*unmet, *(gang.spec for gang in gangs.waiting.values())][:1]:
+            places = {id: n for id, shape in self.shapes.items() if (n := ranks_on(group, shape))}
+            live = {
+                n: ranks_on(group, n.spec) for n in self._world.nodes.values() if not n.draining
+            }
+            room = sum(
+                ranks if unmet else min(ranks, (node.spec.cpus - node.slots.withheld) // group.cpus)
+                for node, ranks in live.items()
+            )
+            lacking = max(0, group.size - group.pinned.total() - room)
+            backlog_s = self._short_s("groups", lacking, {} if unmet else live, now)
+            yield Need("groups", places, lacking=lacking, backlog_s=backlog_s)
+
+    def _slots(self) -> dict[str, Counter[str]]:
+        used: dict[str, Counter[str]] = {}
+        for name, node in self._world.nodes.items():
+            slots = used[name] = Counter[str]()
+            for instance in node.instances:
+                leg = next(iter(instance.stage.steps), None)
+                if instance.executions:
+                    leg = instance.executions[0].leg
+                elif instance.loaded_at is not None:
+                    continue
+                slots[leg.job.id if leg and leg.job else CLUSTER] += instance.stage.spec.cpus
+            if node.slots.withheld:
+                slots[CLUSTER] += node.slots.withheld
+        return used
+
+    def _kept(self) -> Iterator[str]:
+        """Nodes that are idle, but hold a deployment, an affinity or an expected role."""
+        world, idle_s = self._world, self._world.settings.affinity_idle_s
+        for stage in world.stages.values():
+            needed = most_instances(stage.spec) if stage.deployments else 0
+            for number, instance in enumerate(stage.instances):
+                pinned = instance.pins and world.now - (instance.pinned_at or 0.0) < idle_s
+                if pinned or number < (1 if needed == math.inf else needed):
+                    yield instance.seat.node.spec.name
+        for role, count in world.settings.expect.items():
+            yield from self._hub.nodes_of_role(role)[:count]
+        if self._hub.scheduler.gangs.waiting:  # they may be the first nodes of a large group
+            yield from self._hub.nodes_of_role("worker")
+        for name, node in world.nodes.items():  # brief calls fall between the fleet's looks
+            if any(world.now - instance.idle_since < 1.0 for instance in node.instances):
+                yield name
