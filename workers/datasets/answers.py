@@ -127,5 +127,9 @@ def unwrapped(value: Any) -> Any:
     if isinstance(value, SparseRows):
         return {"rows": value.rows, "values": value.values, "height": value.height}
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
-        return list(value) if value.ndim else {name: value[name] for name in value.dtype.names}
+        return (
+            list(np.asarray(value))
+            if value.ndim
+            else {name: value[name] for name in value.dtype.names}
+        )
     return str(value) if isinstance(value, PurePath) else value

@@ -95,7 +95,7 @@ class _Form:
             return [_sendable(value) for value in column.to_pylist()]
         if not self.has_null_lists and all(len(each) == 1 for each in self.lengths.values()):
             return flat.reshape(len(column), *(min(each) for each in self.lengths.values()))
-        return _nested(column, flat)
+        return list(_nested(column, flat))
 
     def _flat(self, leaves: Any) -> NDArray | None:
         kind, types = leaves.type, pa.types
