@@ -57,6 +57,7 @@ def measure(size: int, silence_s: float) -> dict[str, object]:
                 "nodes_lost": named.log.read_text().count("Node far lost"),
             }
         finally:
+            sys.stderr.write(named.log.read_text())
             named.stop()
 
 
