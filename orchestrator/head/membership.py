@@ -1,0 +1,181 @@
+"""The size of the cluster: waiting for expected nodes, scaling out, rolling back, scaling in."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import trio
+
+from orchestrator.scheduler import events
+from orchestrator.scheduler.members import Size, State
+from orchestrator.scheduler.specs import Conflict
+from orchestrator.workers import units
+from orchestrator.workers.errors import ConfigError, suggestion
+from orchestrator.workers.wire.frames import message
+
+from .hub import Hub, until
+from .nodes import Agent, Nodes
+
+log = logging.getLogger(__name__)
+
+GRACE_S = 30.0  # for a leaving node's executions, which are then run elsewhere
+MAX_DEPARTED = 1024  # names whose ranks are kept for them
+
+
+@message
+class ScaleOut:
+    increments: dict[str, int]  # by role
+
+
+@message
+class RollBack:
+    pass
+
+
+@message
+class ScaleIn:
+    nodes: list[str]
+    grace_s: float = GRACE_S
+
+
+class WrongState(ConfigError):
+    """The command is sound, but does not suit the state that the cluster is in."""
+
+
+class Supplier(Protocol):
+    """Whatever can start nodes: the fleet, where there are pools."""
+
+    async def start_nodes(self, role: str, count: int) -> list[str]:
+        """Ask for up to `count` nodes, and return the names that they will join under."""
+
+    async def take_back(self, names: list[str]) -> None:
+        """Give up those of these nodes that it started."""
+
+
+class Membership:
+    def __init__(self, hub: Hub, nodes: Nodes) -> None:
+        self._hub = hub
+        self._nodes = nodes
+        self._members = hub.world.members
+        self._overdue = False
+        self._waiting = trio.CancelScope()
+        self.supplier: Supplier | None = None
+        if (size := hub.store.load("membership", Size).get("size")) is not None:
+            self._members.restore_size(size)
+        hub.commands[ScaleOut] = self._scale_out
+        hub.commands[RollBack] = self._roll_back
+        hub.commands[ScaleIn] = self._scale_in
+        hub.status_parts.append(self._add_status)
+        nodes.on_joined.append(self._on_joined)
+        nodes.on_left.append(self._on_left)
+        self._wait_for_nodes()
+
+    async def _scale_out(self, command: ScaleOut) -> dict[str, Any]:
+        increments = {
+            units.check_name(role, "A role"): count
+            for role, count in command.increments.items()
+            if units.whole(count, f"The increment of role {role[:200]!r}", least=0)
+        }
+        if not increments:
+            raise ConfigError('A scale-out needs an increment for a role, such as {"worker": 2}.')
+        with _as_wrong_state():
+            growth = self._members.scale_out(increments)
+        self._wait_for_nodes()
+        try:
+            for role, count in increments.items() if self.supplier else ():
+                assert self.supplier is not None
+                growth.started += await self.supplier.start_nodes(role, count)
+        except Exception:
+            await self._roll_back(RollBack())
+            raise
+        await self._save()
+        return self._state() | {"started": growth.started}
+
+    async def _roll_back(self, _: RollBack) -> dict[str, Any]:
+        growth = self._members.size.growth
+        started = growth.started if growth else []
+        return await self._dismiss(self._members.roll_back, started, GRACE_S)
+
+    async def _scale_in(self, command: ScaleIn) -> dict[str, Any]:
+        if not command.nodes:
+            raise ConfigError('A scale-in needs nodes, such as {"node_ids": ["worker-3"]}.')
+        known = self._members.by_name
+        for name in command.nodes:
+            if name not in known:
+                hint = suggestion(name[:200], known)
+                raise ConfigError(f"No node is named {name[:200]!r}.{hint} Nothing was drained.")
+        names = command.nodes
+        return await self._dismiss(lambda: self._members.scale_in(names), names, command.grace_s)
+
+    async def _dismiss(
+        self, decide: Callable[[], list[str]], unwanted: list[str], grace_s: float
+    ) -> dict[str, Any]:
+        """Drain the nodes that `decide` names, all at once so that none takes another's work."""
+        with _as_wrong_state():
+            leaving = decide()
+        agents = [self._nodes.agents[name] for name in leaving]
+        for name in leaving:
+            self._hub.apply(events.NodeDraining(name, grace_s))
+        self._hub.settle()
+        await self._save()
+        await until(lambda: all(agent.link.closed for agent in agents))
+        if self.supplier is not None:
+            await self.supplier.take_back(unwanted)
+        return self._state() | {"drained": leaving}
+
+    async def _save(self) -> None:
+        await self._hub.store.put("membership", "size", self._members.size)
+
+    def _on_joined(self, _: Agent) -> None:
+        if self._members.size.growth is not None:
+            self._hub.store.put_soon("membership", "size", self._members.size)
+
+    def _on_left(self, _: Agent) -> None:
+        for name in self._members.forget_departed(MAX_DEPARTED):
+            self._hub.store.put_soon("member", name, None)
+
+    def _wait_for_nodes(self) -> None:
+        """Past the timeout the head says who is missing, and waits on: a queue may be slow."""
+
+        async def complain(scope: trio.CancelScope) -> None:
+            with scope:
+                await trio.sleep(self._hub.config.expect_timeout_s)
+                self._overdue = True
+                if self._is_waiting():
+                    log.error("%s", " ".join(self._reasons()))
+
+        self._waiting.cancel()
+        self._waiting, self._overdue = trio.CancelScope(), False
+        if self._is_waiting():
+            self._hub.nursery.start_soon(complain, self._waiting)
+
+    def _is_waiting(self) -> bool:
+        return self._members.state in (State.STARTING, State.SCALE_OUT)
+
+    def _reasons(self) -> list[str]:
+        timeout = f"Nodes have not joined within {self._hub.config.expect_timeout_s:g} s."
+        return [timeout] * (self._overdue and self._is_waiting()) + self._members.explain()
+
+    def _state(self) -> dict[str, Any]:
+        members = self._members
+        return {
+            "cluster_state": members.state.value,
+            "missing": members.missing(),
+            "waiting_for": self._reasons(),
+        }
+
+    def _add_status(self, status: dict[str, Any]) -> None:
+        status.update(self._state())
+        for node in status["nodes"]:
+            node["lost"] = self._members.by_name[node["node_id"]].lost
+
+
+@contextlib.contextmanager
+def _as_wrong_state() -> Iterator[None]:
+    try:
+        yield
+    except Conflict as conflict:
+        raise WrongState(str(conflict)) from None

@@ -1,0 +1,1 @@
+"""The management port: inference over HTTP, metrics, the dashboard, and steering."""

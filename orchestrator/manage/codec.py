@@ -1,0 +1,262 @@
+"""An inference request as items for a stage, and the stage's results as a response."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Annotated, Any
+
+import attrs
+import msgspec
+import numpy as np
+
+from orchestrator.scheduler.specs import DEFAULT_PRIORITY
+from orchestrator.workers import values
+from orchestrator.workers.definition import TensorSpec
+from orchestrator.workers.errors import suggestion
+from orchestrator.workers.rows import form_number
+
+from . import tensors
+from .http import JSON, HttpError, Request, Response, too_large
+from .model import DATATYPES, VERSION, Model, Side
+from .tensors import BadTensor, NDArray
+
+MAX_JSON_BYTES = 32 << 20  # parsing holds the interpreter, and with it the event loop
+MAX_ROWS = 16_384
+REMEMBER_BELOW_BYTES = 1024
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+
+
+class _TensorParameters(msgspec.Struct, frozen=True):
+    binary_data_size: _Count | None = None
+    binary_data: bool | None = None
+    classification: int = 0
+    shared_memory_region: str | None = None
+
+
+class _Input(msgspec.Struct, frozen=True):
+    name: str
+    shape: Annotated[list[_Count], msgspec.Meta(max_length=32)]
+    datatype: str
+    data: list[Any] | None = None
+    parameters: _TensorParameters = _TensorParameters()
+
+
+class _Output(msgspec.Struct, frozen=True):
+    name: str
+    parameters: _TensorParameters = _TensorParameters()
+
+
+class _Parameters(msgspec.Struct, frozen=True):
+    """In the first three, zero means that none is given."""
+
+    priority: Annotated[int, msgspec.Meta(ge=0, le=9)] = 0
+    timeout: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0  # in microseconds
+    sequence_id: int | Annotated[str, msgspec.Meta(max_length=1024)] = 0
+    binary_data_output: bool = False
+
+
+class _Header(msgspec.Struct, frozen=True):
+    inputs: list[_Input]
+    id: str | None = None
+    parameters: _Parameters = _Parameters()
+    outputs: list[_Output] | None = None
+
+
+_decode_header = msgspec.json.Decoder(_Header).decode
+
+
+@attrs.frozen(eq=False)
+class Order:
+    """What a request's JSON asks of a model, checked against its signature."""
+
+    model: Model
+    id: str | None
+    inputs: list[_Input]
+    outputs: dict[str, bool]  # whether each goes in binary
+    priority: int
+    timeout_s: float | None
+    affinity: str | None
+    select: tuple[str, ...] | None
+
+
+def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], int]:
+    """The order, its encoded items, and the form that they share."""
+    body = request.body()
+    split = _json_length(request, len(body))
+    # A client in a loop sends the same JSON before different bytes.
+    recurring = split < min(len(body), REMEMBER_BELOW_BYTES)
+    order = (_remembered_order if recurring else _order)(model, body[:split])
+    arrays = _arrays(order, memoryview(body)[split:])
+    columns = {name: tensors.to_items(array, model.batched) for name, array in arrays.items()}
+    if model.inputs.bare:
+        (items,) = columns.values()
+    else:
+        items = [
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        ]
+    return order, [values.encode(item).to_bytes() for item in items], form_number(items[0])
+
+
+def write_response(order: Order, results: list[Any]) -> Response:
+    """`results` are encoded values, one for each item."""
+    model = order.model
+    items = [values.decode(result, share=True) for result in results]
+    described, raws, finite = [], [], True
+    for name, binary in order.outputs.items():
+        spec = model.outputs.tensors[name]
+        column = items if model.outputs.bare else [item[name] for item in items]
+        try:
+            array = tensors.from_items(spec, column, model.batched)
+            tensor = {"name": name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
+            if binary:
+                raws.append(tensors.to_binary(array))
+                described.append(tensor | {"parameters": {"binary_data_size": len(raws[-1])}})
+            else:
+                described.append(tensor | {"data": tensors.to_json(array)})
+                finite = finite and _is_plain_json(array)
+        except BadTensor as error:
+            raise HttpError(500, f"Output {name!r} {error}.") from None
+    reply: dict[str, Any] = {"model_name": model.name, "model_version": VERSION}
+    if order.id is not None:
+        reply["id"] = order.id
+    reply["outputs"] = described
+    header = msgspec.json.encode(reply) if finite else json.dumps(reply).encode()
+    return Response([header, *raws], _BINARY % len(header) if raws else JSON)
+
+
+def _is_plain_json(array: NDArray) -> bool:
+    """msgspec would write NaN as null, and refuse a lone surrogate."""
+    kind = array.dtype.kind
+    return kind != "O" and (kind != "f" or bool(np.isfinite(array).all()))
+
+
+def _json_length(request: Request, size: int) -> int:
+    stated = request.headers.get(b"inference-header-content-length")
+    if stated is not None:
+        if not (stated.isdigit() and len(stated) < 20 and int(stated) <= size):
+            raise HttpError(
+                400,
+                f"Inference-Header-Content-Length is {stated[:40].decode('latin-1')!r}, "
+                f"but must be the JSON's length in a body of {size} bytes.",
+            )
+        size = int(stated)
+    if size > MAX_JSON_BYTES:
+        raise too_large("A request's JSON, unlike its binary tensors,", MAX_JSON_BYTES)
+    return size
+
+
+def _parse(text: bytes) -> _Header:
+    try:
+        try:
+            return _decode_header(text)
+        except msgspec.ValidationError:
+            raise
+        except msgspec.DecodeError:  # NaN and Infinity are not JSON, but clients send them
+            return msgspec.convert(json.loads(text), _Header)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise HttpError(400, f"The request's JSON is not valid: {error}.") from None
+
+
+def _order(model: Model, text: bytes) -> Order:
+    header = _parse(text)
+    given = header.parameters
+    wanted = header.outputs or [_Output(name) for name in model.outputs.tensors]
+    _check_names(model, "input", model.inputs, header.inputs)
+    _check_names(model, "output", model.outputs, wanted)
+    if absent := model.inputs.tensors.keys() - {tensor.name for tensor in header.inputs}:
+        raise HttpError(400, f"Model {model.name!r} needs input {min(absent)!r}.")
+    inputs = [_conforming(model, tensor) for tensor in header.inputs]
+    if model.batched:
+        _check_rows(inputs)
+    wishes = {output.name: output.parameters.binary_data for output in wanted}
+    return Order(
+        model=model,
+        id=header.id,
+        inputs=inputs,
+        outputs={k: given.binary_data_output if v is None else v for k, v in wishes.items()},
+        priority=given.priority or DEFAULT_PRIORITY,
+        timeout_s=given.timeout / 1e6 or None,
+        affinity=ascii(given.sequence_id) if given.sequence_id else None,  # as clients spell it
+        select=tuple(wishes) if len(wishes) < len(model.outputs.tensors) else None,
+    )
+
+
+_remembered_order = functools.lru_cache(maxsize=256)(_order)
+
+
+def _check_names(model: Model, what: str, side: Side, named: list[_Input] | list[_Output]) -> None:
+    seen = set()
+    for tensor in named:
+        name = tensor.name[:200]
+        if tensor.name not in side.tensors:
+            names, hint = ", ".join(map(repr, side.tensors)), suggestion(name, side.tensors)
+            raise HttpError(
+                400, f"Model {model.name!r} has no {what} {name!r}, only {names}.{hint}"
+            )
+        if tensor.name in seen:
+            raise HttpError(400, f"The request names {what} {name!r} twice.")
+        if tensor.parameters.classification or tensor.parameters.shared_memory_region:
+            raise HttpError(501, "Classification and shared memory regions are not supported.")
+        seen.add(tensor.name)
+
+
+def _conforming(model: Model, tensor: _Input) -> _Input:
+    spec, subject = model.inputs.tensors[tensor.name], f"Input {tensor.name!r}"
+    datatype = DATATYPES[spec.dtype]
+    if tensor.datatype != datatype and (tensor.datatype, datatype) != ("BF16", "FP32"):
+        raise HttpError(400, f"{subject} must be {datatype}, not {tensor.datatype[:40]}.")
+    if (tensor.data is None) == (tensor.parameters.binary_data_size is None):
+        raise HttpError(400, f"{subject} needs either data or parameters.binary_data_size.")
+    want, have = _shape(model, spec), tensor.shape
+    if not spec.shape and have[len(want) :] == [
+        1
+    ]:  # Triton has no scalars, so its users add an axis
+        have = have[:-1]
+    if len(have) != len(want) or any(w not in (-1, h) for w, h in zip(want, have, strict=True)):
+        hint = " Its first axis counts rows." if model.batched else ""
+        raise HttpError(400, f"{subject} must have shape {want}, not {tensor.shape}.{hint}")
+    return msgspec.structs.replace(tensor, shape=have)
+
+
+def _shape(model: Model, spec: TensorSpec) -> list[int]:
+    return [-1, *spec.shape] if model.batched else list(spec.shape)
+
+
+def _check_rows(inputs: list[_Input]) -> None:
+    counts = {tensor.name: tensor.shape[0] for tensor in inputs}
+    if len(set(counts.values())) > 1:
+        raise HttpError(
+            400, f"Every input needs as many rows as the others, but they have {counts}."
+        )
+    if not 1 <= inputs[0].shape[0] <= MAX_ROWS:
+        raise HttpError(400, f"A request has from 1 to {MAX_ROWS} rows, not {inputs[0].shape[0]}.")
+
+
+def _arrays(order: Order, raw: memoryview) -> dict[str, NDArray]:
+    arrays, at = {}, 0
+    for tensor in order.inputs:
+        spec, size = order.model.inputs.tensors[tensor.name], tensor.parameters.binary_data_size
+        try:
+            if size is None:
+                array = tensors.from_json(spec, tensor.shape, tensor.data or [])
+            elif at + size > len(raw):
+                raise BadTensor(
+                    f"has a binary_data_size of {size}, but {len(raw) - at} bytes remain"
+                )
+            else:
+                array = tensors.from_binary(
+                    spec, tensor.datatype, tensor.shape, raw[at : at + size]
+                )
+                at += size
+        except ValueError as error:
+            problem = error if isinstance(error, BadTensor) else f"cannot be an array: {error}"
+            raise HttpError(400, f"Input {tensor.name!r} {problem}.") from None
+        arrays[tensor.name] = array
+    if at != len(raw):
+        raise HttpError(
+            400, f"The body has {len(raw) - at} bytes more than its inputs account for."
+        )
+    return arrays
