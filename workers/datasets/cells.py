@@ -167,7 +167,12 @@ class Survey:
                 f"has {cell!r}. Use either decimal points or decimal commas."
             )
         if len(marks := own or file_marks) == 1:
-            return next(iter(marks))
+            [mark] = marks
+            if not own and (grouped := self._example(_DOUBTFUL["," if mark == "." else "."])):
+                self._remark(grouped, "has a thousands separator, to judge by the other columns")
+            elif delimiter != ";" and (decimal := self._example(Kind.COMMA)):
+                self._remark(decimal, "is read with a decimal comma")
+            return mark
         usual, other = ",." if delimiter == ";" else ".,"
         if doubtful := self._example(_DOUBTFUL[other]):
             raise ConfigError(
@@ -176,10 +181,11 @@ class Survey:
                 "the file with commas between cells, decimal points and no thousands separators."
             )
         if usual == "," and (doubtful := self._example(Kind.DOUBTFUL_COMMA)):
-            remark(
-                f"{self.path}, line {doubtful[0]}: {doubtful[1]!r} is read with a decimal comma."
-            )
+            self._remark(doubtful, "is read with a decimal comma")
         return usual
+
+    def _remark(self, example: tuple[int, str], reading: str) -> None:
+        remark(f"{self.path}, line {example[0]}: {example[1]!r} {reading}.")
 
 
 def _as_numbers(parse: Callable[[str], Any], mark: str, dtype: type) -> Convert:

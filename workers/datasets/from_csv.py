@@ -27,6 +27,8 @@ def read_csv(
     surveys = {named[at]: Survey(path, name) for name, at in chosen.items()}
     count = _survey(path, layout, surveys, whole=wanted is None)
     marks = {mark for survey in surveys.values() for mark in survey.marks()}
+    if layout.dialect.delimiter == "," and not as_array:
+        marks.discard(",")  # such columns stay text, and so say nothing about numbers
     converters = {
         at: survey.converter(layout.dialect.delimiter, marks, as_array)
         for at, survey in surveys.items()

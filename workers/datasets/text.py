@@ -65,12 +65,15 @@ def _encoding(file: BinaryIO, path: Path) -> str:
 
 
 def _unmarked_utf16(start: bytes) -> str | None:
+    """UTF-16 if that makes sense of the line ends. NULs alone may be padding in other text."""
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) * 4 <= len(start) and b"\n\0" not in start and b"\0\n" not in start:
+    encoding = "utf-16-be" if even > odd else "utf-16-le"
+    text = start.decode(encoding, "ignore")
+    if "\0" in text or min(even, odd) * 4 >= max(even, odd):
         return None
-    if max(even, odd) * 16 <= len(start) or even == odd:
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
+    if b"\n" in start:
+        return encoding if text.count("\n") * 2 > start.count(b"\n") else None
+    return encoding if max(even, odd) * 2 > len(text) else None
 
 
 def _first_bad_line(file: BinaryIO, encoding: str) -> int | None:

@@ -116,6 +116,7 @@ def _commit(draft: Path, output: Path) -> list[str]:
         sync_folder(Path(folder))
     with replacing(record) as file, fresh.open("rb") as listed:
         shutil.copyfileobj(listed, file)
+    fresh.unlink()  # it may lie inside the output
     others = sum(1 for _ in _files(output)) - count if merging else 0
     return [f"{output} also holds files that are not this job's results: {others:,}."] * (
         others > 0

@@ -42,6 +42,11 @@ def test_only_a_line_end_parts_lines():
     assert read_saved("a.txt", f"{line}\n\nlast") == [line, "", "last"]
 
 
+@pytest.mark.parametrize("lines", [["a\0", "b"], ["ab\0\0\0\0\0"] * 9, ["a\0", "bc\0", "d\0"]])
+def test_padding_is_not_taken_for_utf16(lines):
+    assert read_saved("a.txt", "\n".join(lines)) == lines
+
+
 def test_the_encoding_is_judged_from_the_whole_file():
     lines = read_saved("a.txt", (b"x" * 100_000 + b"\n") * 12 + b"caf\xe9\n")
     assert lines[-1] == "café"
