@@ -44,7 +44,10 @@ def _gathered(options: tuple[Callable[[Command], Command], ...], command: Comman
         disabled = given.pop("no_tls", False)
         command(tls=TlsOptions(**files, disabled=disabled), **given)
 
-    return functools.reduce(lambda inner, option: option(inner), reversed(options), gather)
+    decorated: Command = gather
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated
 
 
 head_tls_options = functools.partial(_gathered, _IDENTITY + _POLICY)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -104,3 +105,12 @@ def test_under_mutual_tls_only_holders_of_a_certificate_get_in(launch, tmp_path,
     seen.append(named.log.read_text())
     tokens = [named.info[name].partition("_")[0] for name in ("token", "join_token", "call_token")]
     assert [secret for secret in (password, *tokens) if secret in str(seen)] == []
+
+
+def test_a_loopback_cluster_loads_no_tls_library(launch):
+    named = launch("--workers", 0)
+    script = "import sys, orchestrator as o; o.connect(sys.argv[1]).status(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, named.file], text=True).split()
+    assert "orchestrator.workers.wire.channel" in loaded
+    assert not {"cryptography", "ssl"} & set(loaded)
+    assert "cryptography" not in Path(f"/proc/{named.head.pid}/maps").read_text()

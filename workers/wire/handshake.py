@@ -18,7 +18,7 @@ import struct
 
 from ..errors import AuthError
 from .frames import ProtocolError
-from .trust import new_secret, secret_of
+from .trust import secret_of
 
 MAGIC = b"ORCH"
 VERSION = 1
@@ -45,8 +45,6 @@ class _Code(enum.IntEnum):
 
 NEEDS_TLS = VERDICT.pack(MAGIC, VERSION, _Code.TLS, b"", b"")
 _GREETING = struct.pack("<4sH", MAGIC, VERSION)
-
-new_token = new_secret
 
 
 def is_unfinished(hello: bytes) -> bool:

@@ -58,7 +58,7 @@ class Cipher:
 
     def open(self, most: int) -> bytes:
         """What can be read now, which is nothing in the middle of a record."""
-        parts = []
+        parts: list[bytes] = []
         with self._lock:
             while most and (self._incoming.pending or self._session.pending()):
                 try:
