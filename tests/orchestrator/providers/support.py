@@ -57,8 +57,11 @@ class Driver:
     def output(self, name):
         return trio.run(self.provider.output, name)
 
+    def machines(self):
+        return trio.run(self.provider.machines)
+
     def states(self):
-        return {each.name: each.state.value for each in trio.run(self.provider.machines)}
+        return {each.name: each.state.value for each in self.machines()}
 
     def wait_for(self, name, state):
         until(lambda: self.states().get(name) == state, f"{name} to be {state}")

@@ -1,0 +1,60 @@
+import base64
+import json
+
+import pytest
+
+from orchestrator.providers.base import BootFailed
+from tests.orchestrator.providers.support import TOKEN
+
+pytestmark = [pytest.mark.integration, pytest.mark.parametrize("provider", ["kubernetes"])]
+
+
+def test_a_pod_requests_the_pools_resources_and_holds_no_secret(pool, bed, name, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "hub-secret")
+    nodes = pool(
+        cpus=4,
+        gpus=2,
+        memory="8GiB",
+        pass_env="HUB_TOKEN",
+        pod_spec={"nodeSelector": {"card": "l4"}, "volumes": [{"name": "data", "emptyDir": {}}]},
+        container_spec={"volumeMounts": [{"name": "data", "mountPath": "/data"}]},
+    )
+    nodes.launch(name)
+    pod, secret = bed.all("Pod")[name], bed.all("Secret")[name]
+    (container,) = pod["spec"]["containers"]
+    assert container["resources"] == {
+        "requests": {"cpu": "4", "memory": "8Gi", "nvidia.com/gpu": "2"},
+        "limits": {"memory": "8Gi", "nvidia.com/gpu": "2"},
+    }
+    assert [mount["name"] for mount in container["volumeMounts"]] == ["orchestrator", "data"]
+    assert pod["spec"]["nodeSelector"] == {"card": "l4"}
+    script = base64.b64decode(secret["data"]["node.sh"]).decode()
+    for hidden in (TOKEN, "hub-secret"):
+        assert hidden in script
+        assert hidden not in json.dumps(pod)
+    assert secret["metadata"]["ownerReferences"][0]["uid"] == pod["metadata"]["uid"]
+    assert nodes.states() == {name: "pending"}
+    nodes.terminate(name)
+    assert name not in bed.all("Pod") | bed.all("Secret")
+
+
+def test_an_image_that_cannot_be_pulled_is_a_failed_boot(pool, name):
+    nodes = pool(image="lab/misspelt")
+    nodes.launch(name)
+    nodes.wait_for(name, "ended")
+    assert "ImagePullBackOff" in nodes.output(name)
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ({"pod_spec": {"nodeSelectors": {}}}, "no field 'nodeSelectors'. Did you mean 'nodeSel"),
+        ({"pod_spec": {"tolerations": [{"kye": "gpu"}]}}, "no field 'kye'"),
+        ({"pod_spec": {"tolerations": "gpu"}}, "Pod of pool 'p' is wrong.*tolerations"),
+        ({"container_spec": {"volumeMounts": [{"name": "x", "mountPath": "/x"}]}}, "Not found"),
+    ],
+)
+def test_a_wrong_pod_is_refused_with_the_reason(pool, bed, name, keys, complaint):
+    with pytest.raises(BootFailed, match=complaint):
+        pool(**keys).launch(name)
+    assert name not in bed.all("Pod")

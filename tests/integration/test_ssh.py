@@ -1,0 +1,50 @@
+import contextlib
+import socket
+
+import pytest
+import trio
+
+from orchestrator.providers import ssh
+from orchestrator.providers.base import BootFailed, NoCapacity
+
+pytestmark = [pytest.mark.integration, pytest.mark.parametrize("provider", ["ssh"])]
+
+HANG = "sleep 600"
+
+
+def test_each_host_takes_one_node_even_when_launches_overlap(pool):
+    nodes = pool(setup=HANG)
+    assert nodes.provider.pool.max_nodes == 2
+    orders, refused = [nodes.order(f"n{number}") for number in range(3)], []
+
+    async def launch(order):
+        try:
+            await nodes.provider.launch(order)
+        except NoCapacity:
+            refused.append(order.name)
+
+    async def launch_all():
+        async with trio.open_nursery() as nursery:
+            for order in orders:
+                nursery.start_soon(launch, order)
+
+    trio.run(launch_all)
+    assert len(refused) == 1
+    assert sorted([*nodes.restarted().states(), *refused]) == ["n0", "n1", "n2"]
+
+
+def test_hosts_that_are_down_or_hang_are_passed_over(pool, bed, monkeypatch):
+    monkeypatch.setattr(ssh, "PATIENCE_S", 5)
+    with contextlib.closing(socket.create_server(("127.0.0.1", 0))) as silent:
+        bad = [f"127.0.0.1:{silent.getsockname()[1]}", f"{bed.nodes.address}:2299"]
+        nodes = pool(cpus=1, setup=HANG, hosts=[*bad, bed.keys["hosts"][0]])
+        nodes.launch("n1")
+    assert nodes.states() == {"n1": "running"}
+    with pytest.raises(NoCapacity, match=r"2299: .*refused"):
+        nodes.launch("n2")
+
+
+def test_a_login_that_is_refused_is_reported_as_such(pool, bed):
+    nodes = pool(cpus=1, ssh_options=["PubkeyAuthentication=no", *bed.keys["ssh_options"]])
+    with pytest.raises(BootFailed, match="Permission denied"):
+        nodes.launch("n1")
