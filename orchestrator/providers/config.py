@@ -121,7 +121,7 @@ _name = _matching(
     "up to 40 letters and digits, with any of . _ - between them",
 )
 _variable = _matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable")
-_host = _matching(r"[^\s/-][^\s/]*", "a host's name or address")
+_host = _matching(r"[^\s/,-][^\s/,]*", "a host's name or address")
 _url = _matching(r"https?://\S+", "a URL")
 
 

@@ -23,8 +23,8 @@ def test_a_pod_requests_the_pools_resources_and_holds_no_secret(pool, bed, name,
     pod, secret = bed.all("Pod")[name], bed.all("Secret")[name]
     (container,) = pod["spec"]["containers"]
     assert container["resources"] == {
-        "requests": {"cpu": "4", "memory": "8Gi", "nvidia.com/gpu": "2"},
-        "limits": {"memory": "8Gi", "nvidia.com/gpu": "2"},
+        "requests": {"cpu": "4", "memory": str(8 << 30), "nvidia.com/gpu": "2"},
+        "limits": {"memory": str(8 << 30), "nvidia.com/gpu": "2"},
     }
     assert [mount["name"] for mount in container["volumeMounts"]] == ["orchestrator", "data"]
     assert pod["spec"]["nodeSelector"] == {"card": "l4"}
