@@ -78,7 +78,7 @@ def lay_out(spec: GangSpec, rooms: Rooms, workers: Sequence[str]) -> Layout | No
         roomy = [n for n in workers if n not in layout and rooms[n].ranks_of(spec) >= block]
         if block and len(roomy) < blocks:
             return None
-        layout += dict.fromkeys(roomy[:blocks], block)  # type: ignore[arg-type]
+        layout += dict.fromkeys(roomy[:blocks], block)
     return layout
 
 

@@ -233,7 +233,7 @@ class Gangs:
             if lay_out(spec, rooms, workers) is None:
                 return f"The group {shortfall(spec, rooms, whole, workers)} beside its parent."
             return None
-        if world.members.missing():
+        if world.members.missing() or lay_out(spec, whole, workers) is not None:
             return None
         for host in spec.pinned.keys() - whole.keys():
             return f"The group needs node {host!r}, which is not in the cluster or is leaving it."

@@ -12,6 +12,7 @@ from .errors import ConfigError
 from .gpus import FoundGpu
 from .supervisor import THREAD_VARIABLES
 from .wire import groups as g
+from .wire import ranks as r
 
 # An agent that Slurm or another launcher started has its own, which would mislead MPI.
 FOREIGN_PREFIXES = (b"PMI_", b"PMIX_")
@@ -27,12 +28,12 @@ class Launch:
     cwd: bytes
 
 
-def launches(order: g.PrepareRanks, node: str, env: Environment) -> dict[int, Launch]:
+def launches(order: r.PrepareRanks, node: str, env: Environment) -> dict[int, Launch]:
     """How to start each rank that runs on `node`. Raises `ConfigError` if one could not start."""
     found: dict[int, Launch] = {}
     first = 0
     for number, program in enumerate(order.programs):
-        ranks = [r for r in range(first, first + program.count) if order.nodes[r] == node]
+        ranks = [n for n in range(first, first + program.count) if order.nodes[n] == node]
         first += program.count
         if ranks:
             cwd = _folder(program, order.setting, node)
@@ -42,7 +43,7 @@ def launches(order: g.PrepareRanks, node: str, env: Environment) -> dict[int, La
 
 
 def shared_environment(
-    order: g.PrepareRanks, inherited: dict[str, str], gpus: list[FoundGpu]
+    order: r.PrepareRanks, inherited: dict[str, str], gpus: list[FoundGpu]
 ) -> Environment:
     """What all of a node's ranks have. As under torchrun, each sees the GPUs of them all."""
     visible_as = {found.gpu.index: found.visible_as for found in gpus}
@@ -54,7 +55,7 @@ def shared_environment(
     return {k: v for k, v in env.items() if not k.startswith(FOREIGN_PREFIXES)} | order.setting.env
 
 
-def rank_environment(order: g.PrepareRanks, start: g.StartRanks, rank: int) -> Environment:
+def rank_environment(order: r.PrepareRanks, start: r.StartRanks, rank: int) -> Environment:
     node, size = order.nodes[rank], len(order.nodes)
     variables = {
         "PMI_RANK": rank,
@@ -72,7 +73,7 @@ def rank_environment(order: g.PrepareRanks, start: g.StartRanks, rank: int) -> E
     return _encoded({name: str(value) for name, value in variables.items()})
 
 
-def node_number(order: g.PrepareRanks, node: str) -> int:
+def node_number(order: r.PrepareRanks, node: str) -> int:
     return list(dict.fromkeys(order.nodes)).index(node)
 
 

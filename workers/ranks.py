@@ -21,6 +21,7 @@ from .rank_process import RankProcess
 from .rank_setup import Launch
 from .supervisor import MAX_BACKLOG_BYTES
 from .wire import groups as g
+from .wire import ranks as r
 from .wire.link import Link
 
 READ_BYTES = 1 << 16
@@ -44,22 +45,22 @@ class Ranks:
 
     def handlers(self) -> dict[type, Callable[[Any], object]]:
         orders: dict[type, Callable[[_Crew, Any], object]] = {
-            g.StartRanks: _Crew.start,
-            g.EndRanks: _Crew.end,
+            r.StartRanks: _Crew.start,
+            r.EndRanks: _Crew.end,
             g.SignalGroup: _Crew.forward,
             g.FeedGroup: _Crew.feed,
-            g.OutputTaken: _Crew.credit,
-            g.BarrierOut: lambda crew, order: crew.pmi.release_barrier(order.puts),
-            g.PmiAnswer: lambda crew, order: crew.tell(order.rank, order.line),
+            r.OutputTaken: _Crew.credit,
+            r.BarrierOut: lambda crew, order: crew.pmi.release_barrier(order.puts),
+            r.PmiAnswer: lambda crew, order: crew.tell(order.rank, order.line),
         }
         routed = {kind: functools.partial(self._route, obey) for kind, obey in orders.items()}
-        return {g.PrepareRanks: self._prepare, **routed}
+        return {r.PrepareRanks: self._prepare, **routed}
 
     def _route(self, obey: Callable[[_Crew, Any], object], order: Any) -> None:
         if crew := self._crews.get(order.group):
             obey(crew, order)
 
-    def _prepare(self, order: g.PrepareRanks) -> None:
+    def _prepare(self, order: r.PrepareRanks) -> None:
         crew = self._crews[order.group] = _Crew(self, order)
         self.nursery.start_soon(self._keep, crew, order.group)
 
@@ -68,13 +69,13 @@ class Ranks:
             await crew.run()
         finally:
             del self._crews[group]
-        self.link.send(g.RanksGone(group))
+        self.link.send(r.RanksGone(group))
 
 
 class _Crew:
     """One group's ranks on this node."""
 
-    def __init__(self, agent: Ranks, order: g.PrepareRanks) -> None:
+    def __init__(self, agent: Ranks, order: r.PrepareRanks) -> None:
         self._agent = agent
         self._link = agent.link
         self._order = order
@@ -83,7 +84,7 @@ class _Crew:
         inherited[MARK] += f" {self._mark}"
         self._env = rank_setup.shared_environment(order, inherited, agent.gpus)
         self.pmi: Server
-        self._start: g.StartRanks | None = None
+        self._start: r.StartRanks | None = None
         self._decided = trio.Event()  # to start, or not to
         self._ending = False
         self._warned = False  # the ranks have had a signal that asks them to end
@@ -98,9 +99,9 @@ class _Crew:
             launches = await trio.to_thread.run_sync(  # a shared file system can stall
                 rank_setup.launches, order, agent.node, self._env, abandon_on_cancel=True
             )
-            self._link.send(g.RanksPrepared(order.group, rank_setup.free_port()))
+            self._link.send(r.RanksPrepared(order.group, rank_setup.free_port()))
         except (ConfigError, OSError, ValueError) as error:
-            self._link.send(g.RanksPrepared(order.group, error=printable(str(error))))
+            self._link.send(r.RanksPrepared(order.group, error=printable(str(error))))
             return
         programs = {rank: launch.program for rank, launch in launches.items()}
         self.pmi = Server(order, programs, self.tell, self._link.send)
@@ -108,11 +109,11 @@ class _Crew:
         if self._start is not None:
             await self._run_ranks(self._start, launches)
 
-    def start(self, order: g.StartRanks) -> None:
+    def start(self, order: r.StartRanks) -> None:
         self._start = order
         self._decided.set()
 
-    def end(self, _: g.EndRanks) -> None:
+    def end(self, _: r.EndRanks) -> None:
         if not self._ending:
             self._ending = True
             self._decided.set()
@@ -129,9 +130,9 @@ class _Crew:
         try:
             self._to_input.send_nowait(order.data)
         except (trio.BrokenResourceError, trio.WouldBlock):
-            self._link.send(g.InputTaken(order.group, False))
+            self._link.send(r.InputTaken(order.group, False))
 
-    def credit(self, order: g.OutputTaken) -> None:
+    def credit(self, order: r.OutputTaken) -> None:
         self._window += order.size
         self._credited.set()
         self._credited = trio.Event()
@@ -149,20 +150,20 @@ class _Crew:
         await trio.sleep(GRACE_S)
         self._signal(signal.SIGKILL)
 
-    async def _run_ranks(self, start: g.StartRanks, launches: dict[int, Launch]) -> None:
+    async def _run_ranks(self, start: r.StartRanks, launches: dict[int, Launch]) -> None:
         order, family = self._order, self._agent.family
         number = rank_setup.node_number(order, self._agent.node)
         with family.answering_for(shared_memory_files(order.keyspace, number)):
             try:
                 async with trio.open_nursery() as nursery:
                     error = await self._launch_all(nursery, start, launches)
-                    self._link.send(g.RanksStarted(order.group, error))
+                    self._link.send(r.RanksStarted(order.group, error))
             finally:
                 with trio.CancelScope(shield=True):  # descendants that left their process group
                     await trio.to_thread.run_sync(kill_marked, self._mark)
 
     async def _launch_all(
-        self, nursery: trio.Nursery, start: g.StartRanks, launches: dict[int, Launch]
+        self, nursery: trio.Nursery, start: r.StartRanks, launches: dict[int, Launch]
     ) -> str | None:
         for number, launch in launches.items():
             if self._ending:
@@ -202,7 +203,7 @@ class _Crew:
         for stream in rank.outputs:
             if data := rank.read(stream, MAX_PIPE_BYTES):
                 self._relay(number, stream, data)
-        self._link.send(g.RankExited(self._order.group, number, code, number in self.pmi.finalized))
+        self._link.send(r.RankExited(self._order.group, number, code, number in self.pmi.finalized))
 
     async def _listen(self, number: int, rank: RankProcess) -> None:
         with contextlib.suppress(OSError):
@@ -228,10 +229,10 @@ class _Crew:
 
     def _relay(self, number: int, stream: int, data: bytes) -> None:
         self._window -= len(data)
-        self._link.send(g.RankWrote(self._order.group, number, stream, data))
+        self._link.send(r.RankWrote(self._order.group, number, stream, data))
 
     async def _write_input(self, rank: RankProcess) -> None:
         with self._input:
             async for data in self._input:
                 more = await rank.write(data)
-                self._link.send(g.InputTaken(self._order.group, more))
+                self._link.send(r.InputTaken(self._order.group, more))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import queue
 import re
@@ -72,8 +73,11 @@ def spawn(
     Standard input goes to rank 0, and signals to every rank. With no cluster named, it starts a
     private one. Exit codes: 0 done, 1 a rank failed, 2 refused or bad usage.
     """
+    gc.disable()  # imports make no garbage, and this command is timed against mpiexec
     from orchestrator.client import groups
 
+    gc.freeze()  # which spares the exit a collection too
+    gc.enable()
     programs = [
         groups.program_of(each["argv"], each["count"], each["host"], each["wdir"])
         for each in split_programs(first)
@@ -88,6 +92,7 @@ def spawn(
             say(f"Waiting. {reason}")
         codes = _wait(group, signals)
     if group.failure is not None:
+        click.echo(nl=False)  # flushes; if the reader has left, click makes the exit a quiet one
         say(group.failure + (f" Exit codes by rank: {_abridged(codes)}." if len(codes) > 1 else ""))
         sys.exit(128 + signal.SIGINT if signals.interrupted else 1)
 

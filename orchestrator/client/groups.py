@@ -1,6 +1,6 @@
 """Starting process groups, and following them to their ends.
 
-`orchestrator spawn` competes with mpiexec on start-up time, so nothing here may import NumPy.
+`orchestrator spawn` competes with mpiexec on start-up time, so this imports as little as it can.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from typing import Any
 
 from orchestrator.workers import units
 from orchestrator.workers.errors import BY_NAME, ClusterLost, ConfigError, Error, Timeout
-from orchestrator.workers.wire import commands
 from orchestrator.workers.wire import groups as g
 from orchestrator.workers.wire.frames import Parser
 
@@ -73,8 +72,10 @@ class Group:
 
     def cancel(self) -> None:
         """End the group, or withdraw it if it is waiting. Returns when nothing of it is left."""
+        from orchestrator.workers.wire.commands import CancelSubject
+
         if not self._ended.is_set():
-            self._connection.ask(commands.CancelSubject(self.id))
+            self._connection.ask(CancelSubject(self.id))
 
     def _end(self, outcome: list[int] | Error, failure: str | None) -> None:
         self._outcome, self.failure = outcome, failure
@@ -156,14 +157,14 @@ class Groups:
         if isinstance(news, g.GroupWrote):
             try:
                 self._printers[news.stream].write(news, group._tag)
-            except BrokenPipeError:  # as under `| head`: nobody wants the rest
-                _in_background(_quietly, group.cancel)
-            except (OSError, ValueError) as error:
-                group.failure = f"Output of group {group.id} could not be written: {error}"
+            except (OSError, ValueError) as error:  # as under `| head`, or on a full disk
+                if group.failure is None:
+                    group.failure = f"Group {group.id} was cancelled: its output failed. {error}."
+                    _in_background(_quietly, group.cancel)
         elif isinstance(news, g.GroupEnded):
             self._live.pop(group.id, None)
             outcome = news.codes or BY_NAME.get(news.error or "", Error)(news.failure)
-            group._end(outcome, news.failure or group.failure)
+            group._end(outcome, group.failure or news.failure)
         elif group._read is not None:
             _in_background(group._feed, group._read)
 

@@ -12,6 +12,7 @@ import attrs
 import trio
 
 from orchestrator.workers.wire import groups as g
+from orchestrator.workers.wire import ranks as r
 from orchestrator.workers.wire.frames import pack
 
 from .group_state import Group, Tree
@@ -63,7 +64,7 @@ class Output:
         for subject in {group.id, group.tree.root.id}:
             self._logs.add(subject, list(lines))
 
-    def write(self, group: Group, wrote: g.RankWrote) -> None:
+    def write(self, group: Group, wrote: r.RankWrote) -> None:
         partial = self._partial[group, wrote.rank, wrote.stream]
         partial += wrote.data
         cut = partial.rfind(b"\n", len(partial) - len(wrote.data)) + 1
@@ -74,14 +75,14 @@ class Output:
             del partial[:cut]
         # An unfinished line counts against the window only once the client could take it.
         if grown := len(wrote.data) - cut:
-            self._nodes.post(group.nodes[wrote.rank], g.OutputTaken(group.id, grown))
+            self._nodes.post(group.nodes[wrote.rank], r.OutputTaken(group.id, grown))
 
     def flush(self, group: Group, rank: int) -> None:
         """The rank has ended, so its unfinished lines are as whole as they will be."""
         for stream in (g.STDOUT, g.STDERR):
             if partial := self._partial.pop((group, rank, stream), None):
                 self._pass_on(group, rank, stream, bytes(partial))
-                self._nodes.post(group.nodes[rank], g.OutputTaken(group.id, -len(partial)))
+                self._nodes.post(group.nodes[rank], r.OutputTaken(group.id, -len(partial)))
 
     async def take(self, session: int, wait_s: float) -> bytes:
         feed = self._feeds.setdefault(session, _Feed())
@@ -117,4 +118,4 @@ class Output:
             if news.owed is not None:
                 owed[news.owed] += news.size
         for (node, group), size in owed.items():
-            self._nodes.post(node, g.OutputTaken(group, size))
+            self._nodes.post(node, r.OutputTaken(group, size))

@@ -9,6 +9,7 @@ import attrs
 from orchestrator.workers.errors import Error, printable
 from orchestrator.workers.pmi.protocol import refusal, reply
 from orchestrator.workers.wire import groups as g
+from orchestrator.workers.wire import ranks as r
 
 from .group_output import Output
 from .group_runs import Runs
@@ -34,22 +35,22 @@ class Pmi:
         self._output = output
         self._barriers: dict[Group, _Barrier] = {}
         self._names: dict[bytes, dict[Group, bytes]] = {}  # ports, by service and publisher
-        runs.handle(g.BarrierIn, self._on_barrier)
-        runs.handle(g.NameAsked, self._on_name)
-        runs.handle(g.SpawnAsked, lambda *args: hub.nursery.start_soon(self._spawn, *args))
+        runs.handle(r.BarrierIn, self._on_barrier)
+        runs.handle(r.NameAsked, self._on_name)
+        runs.handle(r.SpawnAsked, lambda *args: hub.nursery.start_soon(self._spawn, *args))
         runs.on_ended.append(self._forget)
 
-    def _on_barrier(self, group: Group, node: str, entry: g.BarrierIn) -> None:
+    def _on_barrier(self, group: Group, node: str, entry: r.BarrierIn) -> None:
         barrier = self._barriers.setdefault(group, _Barrier())
         barrier.nodes.add(node)
         barrier.puts |= entry.puts
         if barrier.nodes.issuperset(group.nodes):
-            self._runs.post(group, g.BarrierOut(group.id, self._barriers.pop(group).puts))
+            self._runs.post(group, r.BarrierOut(group.id, self._barriers.pop(group).puts))
 
-    def _on_name(self, group: Group, node: str, asked: g.NameAsked) -> None:
-        self._nodes.post(node, g.PmiAnswer(group.id, asked.rank, self._serve_name(group, asked)))
+    def _on_name(self, group: Group, node: str, asked: r.NameAsked) -> None:
+        self._nodes.post(node, r.PmiAnswer(group.id, asked.rank, self._serve_name(group, asked)))
 
-    def _serve_name(self, group: Group, asked: g.NameAsked) -> bytes:
+    def _serve_name(self, group: Group, asked: r.NameAsked) -> bytes:
         """Any group can look a name up. Its own tree's comes first, so that two runs stay apart."""
         result, ports = f"{asked.verb}_result", self._names.get(asked.service, {})
         own = next((publisher for publisher in ports if publisher.tree is group.tree), None)
@@ -75,7 +76,7 @@ class Pmi:
         for service in [service for service, ports in self._names.items() if group in ports]:
             self._unpublish(service, group)
 
-    async def _spawn(self, parent: Group, node: str, asked: g.SpawnAsked) -> None:
+    async def _spawn(self, parent: Group, node: str, asked: r.SpawnAsked) -> None:
         if parent.ending or parent.id not in self._runs.live:
             return
         child = self._child(parent, asked)
@@ -90,10 +91,10 @@ class Pmi:
             text = f"{parent.subject(asked.rank)} could not spawn. {child.error}"
             self._output.warn(parent, printable(text))
         line = refusal("spawn_result", "refused") if child.error else reply("spawn_result", rc=0)
-        self._nodes.post(node, g.PmiAnswer(parent.id, asked.rank, line))
+        self._nodes.post(node, r.PmiAnswer(parent.id, asked.rank, line))
         self._hub.settle()
 
-    def _child(self, parent: Group, asked: g.SpawnAsked) -> Group:
+    def _child(self, parent: Group, asked: r.SpawnAsked) -> Group:
         programs, cwd = [], parent.program_of(asked.rank).cwd
         for block in asked.blocks:
             host = block.info.get(b"host", b"").decode(errors="replace").strip() or None

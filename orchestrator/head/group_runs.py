@@ -15,6 +15,7 @@ from orchestrator.scheduler import gangs
 from orchestrator.workers.errors import ConfigError, Error, Unschedulable, suggestion
 from orchestrator.workers.processes import describe_exit
 from orchestrator.workers.wire import groups as g
+from orchestrator.workers.wire import ranks as r
 from orchestrator.workers.wire.endpoint import is_loopback
 
 from .group_output import Output
@@ -40,13 +41,13 @@ class Runs:
         hub.effects[gangs.GangPlaced] = self._on_placed
         hub.effects[gangs.GangRefused] = self._on_refused
         nodes.on_left.append(self._on_node_left)
-        self.handle(g.RanksPrepared, self._on_prepared)
-        self.handle(g.RanksStarted, self._on_started)
-        self.handle(g.RankWrote, lambda group, _, wrote: output.write(group, wrote))
-        self.handle(g.RankExited, self._on_exited)
-        self.handle(g.RankFailed, self._on_failed)
-        self.handle(g.PmiBegun, self._on_pmi_begun)
-        self.handle(g.RanksGone, lambda group, node, _: self._on_gone(group, node))
+        self.handle(r.RanksPrepared, self._on_prepared)
+        self.handle(r.RanksStarted, self._on_started)
+        self.handle(r.RankWrote, lambda group, _, wrote: output.write(group, wrote))
+        self.handle(r.RankExited, self._on_exited)
+        self.handle(r.RankFailed, self._on_failed)
+        self.handle(r.PmiBegun, self._on_pmi_begun)
+        self.handle(r.RanksGone, lambda group, node, _: self._on_gone(group, node))
 
     def handle(self, kind: type, handler: Callable[[Group, str, Any], object]) -> None:
         """Give `handler` the group, the node's name and the message, unless that is stale."""
@@ -99,7 +100,7 @@ class Runs:
         workers = (self._hub.world.nodes[name] for name in self._hub.nodes_of_role("worker"))
         universe = sum(node.spec.cpus // group.setting.cpus for node in workers)
         for node in group.present:
-            order = g.PrepareRanks(
+            order = r.PrepareRanks(
                 group=group.id,
                 keyspace=keyspace,
                 programs=group.programs,
@@ -116,14 +117,14 @@ class Runs:
     def _on_refused(self, refused: gangs.GangRefused) -> None:
         self._give_up(self.live[refused.gang], Unschedulable(refused.reason))
 
-    def _on_prepared(self, group: Group, node: str, report: g.RanksPrepared) -> None:
+    def _on_prepared(self, group: Group, node: str, report: r.RanksPrepared) -> None:
         if node == group.nodes[0]:
             group.master_port = report.free_port
         if self._completes_step(group, node, report.error):
             group.state, group.awaited = "starting", set(group.present)
-            self.post(group, g.StartRanks(group.id, self._master_host(group), group.master_port))
+            self.post(group, r.StartRanks(group.id, self._master_host(group), group.master_port))
 
-    def _on_started(self, group: Group, node: str, report: g.RanksStarted) -> None:
+    def _on_started(self, group: Group, node: str, report: r.RanksStarted) -> None:
         if self._completes_step(group, node, report.error):
             group.state = "running"
             group.settled.set()
@@ -145,7 +146,7 @@ class Runs:
             return self._advertise
         return hosts[0]
 
-    def _on_exited(self, group: Group, _: str, report: g.RankExited) -> None:
+    def _on_exited(self, group: Group, _: str, report: r.RankExited) -> None:
         rank = report.rank
         group.codes[rank] = group.imposed_codes.get(rank, report.code)
         self._output.flush(group, rank)
@@ -158,12 +159,12 @@ class Runs:
         if rank == 0 and group.input_taken is not None:
             group.input_taken.set()
 
-    def _on_failed(self, group: Group, _: str, report: g.RankFailed) -> None:
+    def _on_failed(self, group: Group, _: str, report: r.RankFailed) -> None:
         if report.code is not None:
             group.imposed_codes[report.rank] = report.code
         self.fail(group.tree, f"{group.subject(report.rank)} {report.what}.")
 
-    def _on_pmi_begun(self, group: Group, _: str, __: g.PmiBegun) -> None:
+    def _on_pmi_begun(self, group: Group, _: str, __: r.PmiBegun) -> None:
         if not group.speaks_pmi:
             group.speaks_pmi = True
             self._watch_desertion(group)
@@ -184,7 +185,7 @@ class Runs:
     def _on_node_left(self, agent: Agent) -> None:
         node = agent.spec.name
         for group in [group for group in self.live.values() if node in group.present]:
-            ranks = (r for r, name in enumerate(group.nodes) if name == node)
+            ranks = (rank for rank, name in enumerate(group.nodes) if name == node)
             lost = [rank for rank in ranks if group.codes[rank] is None]
             if lost:
                 self.fail(group.tree, f"{group.subject(lost[0])} was lost with its node.")
@@ -208,7 +209,7 @@ class Runs:
     def _end(self, group: Group) -> None:
         if not group.ending:
             group.ending = True
-            self.post(group, g.EndRanks(group.id))
+            self.post(group, r.EndRanks(group.id))
             if not group.present:
                 self._close(group)
 

@@ -9,6 +9,7 @@ import trio
 
 from orchestrator.workers.errors import ClusterLost, ConfigError
 from orchestrator.workers.wire import groups as g
+from orchestrator.workers.wire import ranks as r
 
 from .group_output import Output
 from .group_pmi import Pmi
@@ -31,7 +32,7 @@ class Groups:
         self._output = output = Output(hub, nodes, logs)
         self._runs = runs = Runs(hub, nodes, output, advertise)
         Pmi(hub, nodes, runs, output)
-        runs.handle(g.InputTaken, self._on_input_taken)
+        runs.handle(r.InputTaken, self._on_input_taken)
         runs.on_ended.append(self._on_ended)
         hub.commands[g.SpawnGroup] = self._spawn
         hub.commands[g.FollowGroups] = self._follow
@@ -75,7 +76,7 @@ class Groups:
         await taken.wait()
         return group.takes_input
 
-    def _on_input_taken(self, group: Group, _: str, report: g.InputTaken) -> None:
+    def _on_input_taken(self, group: Group, _: str, report: r.InputTaken) -> None:
         group.takes_input = report.more
         self._on_ended(group)
 

@@ -13,11 +13,12 @@ from orchestrator.workers.pmi import protocol
 from orchestrator.workers.pmi.protocol import Command, Parser, PmiError, Spawn
 from orchestrator.workers.pmi.server import Server
 from orchestrator.workers.wire import groups as g
+from orchestrator.workers.wire import ranks as r
 
 lines = st.binary(max_size=12).map(lambda data: data.replace(b"\n", b" ="))
 words = st.text("abcXYZ019-_", min_size=1, max_size=8).map(str.encode)
 pairs = st.dictionaries(lines, lines, max_size=2)
-blocks = st.builds(g.SpawnBlock, st.lists(lines, min_size=1, max_size=3), st.integers(1, 99), pairs)
+blocks = st.builds(r.SpawnBlock, st.lists(lines, min_size=1, max_size=3), st.integers(1, 99), pairs)
 spawns = st.builds(Spawn, st.lists(blocks, min_size=1, max_size=3), pairs)
 puts = st.builds(lambda key, value: Command(b"put", {b"key": key, b"value": value}), words, lines)
 
@@ -78,12 +79,12 @@ def test_process_mapping_expands_to_each_ranks_node(nodes):
 
 
 def test_even_mapping_of_many_nodes_is_one_block():
-    assert protocol.process_mapping([str(r // 8) for r in range(8000)]) == b"(vector,(0,1000,8))"
+    assert protocol.process_mapping([str(n // 8) for n in range(8000)]) == b"(vector,(0,1000,8))"
 
 
 def order(gpus=()):
     setting = g.Setting(b"/", gpus=len(gpus) // 2)
-    return g.PrepareRanks("g", "kvs", [], setting, list("aab"), list(gpus), 9, False, False, {})
+    return r.PrepareRanks("g", "kvs", [], setting, list("aab"), list(gpus), 9, False, False, {})
 
 
 def test_keys_of_other_nodes_arrive_with_the_barrier():
@@ -94,7 +95,7 @@ def test_keys_of_other_nodes_arrive_with_the_barrier():
     assert heard == [(0, b"cmd=put_result rc=0\n"), (1, b"cmd=get_result rc=1 msg=key_not_found\n")]
     assert sent == []
     server.receive(1, b"cmd=barrier_in\n")
-    assert sent == [g.BarrierIn("g", {b"k": b"v=1"})]
+    assert sent == [r.BarrierIn("g", {b"k": b"v=1"})]
     server.release_barrier({b"far": b"away"})
     server.receive(1, b"cmd=get kvsname=kvs key=far\n")
     assert sorted(heard[2:4]) == [(rank, b"cmd=barrier_out rc=0\n") for rank in (0, 1)]

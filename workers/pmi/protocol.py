@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from ..wire.groups import SpawnBlock
+from ..wire.ranks import SpawnBlock
 
 MAX_KEYSPACE_BYTES = 256
 MAX_KEY_BYTES = 64

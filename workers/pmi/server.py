@@ -10,7 +10,7 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from ..wire import groups as g
+from ..wire import ranks as r
 from . import protocol
 from .protocol import Command, Fields, Parser, PmiError, Spawn, refusal, reply
 
@@ -20,7 +20,7 @@ MAX_UNSHARED_BYTES = 16 << 20  # what a node's ranks may put between two barrier
 class Server:
     def __init__(
         self,
-        order: g.PrepareRanks,
+        order: r.PrepareRanks,
         programs: dict[int, int],
         to_rank: Callable[[int, bytes], object],
         to_head: Callable[[object], object],
@@ -62,7 +62,7 @@ class Server:
             for request in self._parsers[rank].feed(data):
                 self._serve(rank, request)
         except PmiError as error:
-            self._to_head(g.RankFailed(self._order.group, rank, f"broke the PMI protocol: {error}"))
+            self._to_head(r.RankFailed(self._order.group, rank, f"broke the PMI protocol: {error}"))
             return False
         return True
 
@@ -74,7 +74,7 @@ class Server:
 
     def _serve(self, rank: int, request: Command | Spawn) -> None:
         if isinstance(request, Spawn):
-            self._to_head(g.SpawnAsked(self._order.group, rank, request.blocks, request.preput))
+            self._to_head(r.SpawnAsked(self._order.group, rank, request.blocks, request.preput))
         elif request.name not in self._commands:
             raise PmiError(f"{request.name[:60].decode(errors='replace')!r} is not a command")
         elif answer := self._commands[request.name](rank, request.fields):
@@ -85,7 +85,7 @@ class Server:
         self.finalized.discard(rank)  # a script may run one MPI program after another
         if not self._begun:
             self._begun = True
-            self._to_head(g.PmiBegun(self._order.group))
+            self._to_head(r.PmiBegun(self._order.group))
         return reply("response_to_init", pmi_version=1, pmi_subversion=1, rc=int(not known))
 
     def _get_maxes(self, _: int, __: Fields) -> bytes:
@@ -124,18 +124,18 @@ class Server:
         self._in_barrier.add(rank)
         if len(self._in_barrier) == len(self._programs):
             puts, self._unshared, self._unshared_bytes = self._unshared, {}, 0
-            self._to_head(g.BarrierIn(self._order.group, puts))
+            self._to_head(r.BarrierIn(self._order.group, puts))
 
     def _name(self, verb: str, rank: int, fields: Fields) -> None:
         service, port = fields.get(b"service", b""), fields.get(b"port", b"")
-        self._to_head(g.NameAsked(self._order.group, rank, verb, service, port))
+        self._to_head(r.NameAsked(self._order.group, rank, verb, service, port))
 
     def _abort(self, rank: int, fields: Fields) -> None:
         code = 1
         with contextlib.suppress(ValueError):
             code = int(fields.get(b"exitcode", b""))
         what = f"aborted the group with code {code}"
-        self._to_head(g.RankFailed(self._order.group, rank, what, code & 0xFF))
+        self._to_head(r.RankFailed(self._order.group, rank, what, code & 0xFF))
 
     def _finalize(self, rank: int, _: Fields) -> bytes:
         self.finalized.add(rank)

@@ -118,7 +118,7 @@ def test_unread_output_holds_the_rank_back_and_none_is_lost(pair, client, tmp_pa
 
 
 def test_reader_that_leaves_ends_the_group(pair, client):
-    command = start(pair, "-n", 2, "yes", stdout=subprocess.PIPE)
+    command = start(pair, "-n", 2, "yes", stdout=subprocess.PIPE, env={"PYTHONUNBUFFERED": ""})
     with command.stdout:
         assert command.stdout.readline() == b"y\n"
     assert command.wait() == 1
