@@ -30,6 +30,7 @@ class Member:
     rank: int
     alive: bool = False
     lost: bool = False  # it went without draining, and no node has taken its place
+    dismissed: bool = False  # the operator has done without it
     spec: NodeSpec | None = None  # None until it has joined this head
 
 
@@ -80,14 +81,25 @@ class Members:
         if not member.lost and not self._count_as_growth(member):
             replaced = next((other for other in self._of_role(spec.role) if other.lost), member)
             replaced.lost = False
-        member.alive, member.lost, member.spec = True, False, spec
+        member.alive, member.spec = True, spec
+        member.lost = member.dismissed = False
         self._formed = self._formed or not self._shortfall()
         return member
 
     def leave(self, name: str, drained: bool) -> None:
         member = self.by_name[name]
-        member.alive, member.lost = False, not drained and name not in self._leaving
+        member.alive, member.lost = False, not (drained or member.dismissed)
         self._leaving.discard(name)
+
+    def forget(self, name: str) -> bool:
+        """Drop a name that will never return, unless an expected role still counts on it."""
+        member = self.by_name.get(name)
+        if member is None or member.alive:
+            return False
+        if member.role in self.size.expected and not member.dismissed:
+            return False
+        del self.by_name[name]
+        return True
 
     def forget_departed(self, keep: int) -> list[str]:
         """Drop the oldest names that are neither here nor missed, and free their ranks."""
@@ -157,9 +169,10 @@ class Members:
         return True
 
     def _dismiss(self, names: Iterable[str], state: State) -> list[str]:
-        members, expected = [self.by_name[name] for name in names], self.size.expected
+        expected = self.size.expected
+        members = [m for m in map(self.by_name.__getitem__, names) if not m.dismissed]
         for member in members:
-            member.lost = False
+            member.lost, member.dismissed = False, True
         self._leaving, self._leaving_state = {m.name for m in members if m.alive}, state
         for role, count in Counter(member.role for member in members).items():
             if role in expected:  # nodes beyond the expected number go first
@@ -182,7 +195,7 @@ class Members:
         return dict(Counter(expected) - self._alive()) if expected else {}
 
     def _alive(self) -> Counter[str]:
-        staying = (m for m in self.by_name.values() if m.alive and m.name not in self._leaving)
+        staying = (m for m in self.by_name.values() if m.alive and not m.dismissed)
         return Counter(member.role for member in staying)
 
     def _of_role(self, role: str) -> list[Member]:

@@ -73,6 +73,11 @@ class Membership:
         nodes.on_left.append(self._on_left)
         self._wait_for_nodes()
 
+    def forget(self, name: str) -> None:
+        """For a node that is gone for good, such as a rented one. Its rank becomes free."""
+        if self._members.forget(name):
+            self._hub.store.put_soon("member", name, None)
+
     async def _scale_out(self, command: ScaleOut) -> dict[str, Any]:
         increments = {
             units.check_name(role, "A role"): count
@@ -85,9 +90,9 @@ class Membership:
             growth = self._members.scale_out(increments)
         self._wait_for_nodes()
         try:
-            for role, count in increments.items() if self.supplier else ():
-                assert self.supplier is not None
-                growth.started += await self.supplier.start_nodes(role, count)
+            if self.supplier is not None:
+                for role, count in increments.items():
+                    growth.started += await self.supplier.start_nodes(role, count)
         except Exception:
             await self._roll_back(RollBack())
             raise

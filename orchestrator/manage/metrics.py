@@ -38,7 +38,9 @@ class _Scrape:
     statistics: Statistics
 
     def collect(self) -> Iterator[Metric]:
-        return itertools.chain(self._cluster(), self._stages(), self._histories(), self._jobs())
+        return itertools.chain(
+            self._cluster(), self._stages(), self._histories(), self._jobs(), self._pools()
+        )
 
     def _cluster(self) -> Iterator[Metric]:
         view = self.overview
@@ -105,6 +107,14 @@ class _Scrape:
         ):
             rows = ((job["id"], job["name"], job[key]) for job in jobs if job[key] is not None)
             yield _gauge(name + "{job_id,stage}", text, rows)
+
+    def _pools(self) -> Iterator[Metric]:
+        pools = self.overview.get("pools", ())
+        spent = ((pool["name"], pool["spent"]) for pool in pools)
+        yield _counter("pool_spent_dollars{pool}", "What a pool's nodes have cost.", spent)
+        states = ("starting", "up", "ending")
+        rented = ((pool["name"], state, pool[state]) for pool in pools for state in states)
+        yield _gauge("pool_nodes{pool,state}", "Rented nodes.", rented)
 
 
 def _node_state(node: dict[str, Any]) -> str:

@@ -133,7 +133,7 @@ function plot(series, slots, format) {
 
 // The sections.
 
-function tiles({ nodes, stages, jobs }) {
+function tiles({ nodes, stages, jobs, spent }) {
   const alive = nodes.filter((node) => node.alive);
   const lost = nodes.filter((node) => node.lost).length;
   const gpus = sum(alive, (node) => node.gpus);
@@ -148,7 +148,7 @@ function tiles({ nodes, stages, jobs }) {
     tile("Throughput", rate(sum(stages, (s) => s.throughput.at(-1) ?? 0)), h("small", "items a second")),
     tile("Queued", count(total("queued")), h("small", `${count(total("running"))} running`)),
     tile("Completed", rate(total("succeeded")), failures),
-    tile("Spent", dollars(sum(jobs, (job) => job.spent)), h("small", `${counted(running, "job")} running`)),
+    tile("Spent", dollars(spent ?? sum(jobs, (job) => job.spent)), h("small", `${counted(running, "job")} running`)),
   );
 }
 
@@ -233,6 +233,12 @@ function resourceRow({ name, node, device, held, capacity }) {
   return meter(`${name} · ${where}`, `${held}/${capacity}`, held, capacity, "warn");
 }
 
+function poolRow({ name, up, starting, max_nodes, price, error }) {
+  const label = price ? `${name} · ${dollars(price)} an hour` : name;
+  const figure = `${starting ? `${starting} starting · ` : ""}${up}/${max_nodes}`;
+  return h(".pool", meter(label, figure, up, max_nodes, "good"), error && folded(error, "bad"));
+}
+
 function reasons({ waiting_for, stages, jobs, groups = [] }) {
   const ofStages = stages.flatMap((stage) => stage.waiting_for);
   const ofWork = [...jobs, ...groups].flatMap((work) =>
@@ -254,6 +260,7 @@ function draw(view) {
   const machines = h(
     ".column",
     section("Nodes", list(nodes.map(nodeRow)), "No nodes. Add one with orchestrator join."),
+    section("Pools", list((view.pools ?? []).map(poolRow))),
     section("Resources", list(view.resources.map(resourceRow))),
     section("Why things wait", list(reasons(view)), "Nothing is waiting."),
   );
