@@ -241,12 +241,9 @@ class Calls:
         if pin is None:
             if len(stage.instances) == stage.loading:
                 return stage.unplaced
+            _forget_pins(stage, keep=world.settings.max_affinities - 1)
             pin = stage.pins[affinity] = min(stage.instances, key=lambda each: each.pins)
             pin.pins += 1
-            if len(stage.pins) > world.settings.max_affinities:
-                oldest = stage.pins.popitem(last=False)[1]
-                if not isinstance(oldest, str):
-                    oldest.pins -= 1
         stage.pins.move_to_end(affinity)
         pin.pinned_at = world.now
         world.dirty_nodes[pin.seat.node] = None
@@ -320,6 +317,18 @@ def forgive(stage: Stage) -> None:
     stage.failure = None
     stage.load_deaths = 0
     stage.barred.clear()
+
+
+def _forget_pins(stage: Stage, keep: int) -> None:
+    """Forget the oldest affinities, but not one whose next call could overtake its last."""
+    while len(stage.pins) > keep:
+        affinity, pin = next(iter(stage.pins.items()))
+        if not isinstance(pin, str):
+            running = (call.affinity for each in pin.executions for call in each.calls)
+            if pin.pinned.has_turn(affinity) or affinity in running:
+                return
+            pin.pins -= 1
+        del stage.pins[affinity]
 
 
 def crash_text(subject: str, deaths: int, cause: str) -> str:

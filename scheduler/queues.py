@@ -143,6 +143,10 @@ class Queue:
     def calls(self) -> list[Call]:
         return [call for line in (*self.lines.values(), self.lobby) for call in line]
 
+    def has_turn(self, turn: Hashable) -> bool:
+        lines = (*self.lines.values(), self.lobby)
+        return any(turn in turns for line in lines for turns in line.levels.values())
+
     def offer(self, call: Call) -> bool:
         """Queue a new call, unless the policy rejects it."""
         if not self.lobby.count and self._has_room(call):

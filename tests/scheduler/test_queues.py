@@ -301,6 +301,14 @@ class TestAffinity:
         rig.finish([rig.call(pair, affinity="c")])
         assert rig.now < 0.5 and len({run.instance for run in rig.runs}) == 2
 
+    def test_only_idle_affinities_are_forgotten(self):
+        rig, pair = Rig(cpus=2, max_affinities=2), stage("s", count=2)
+        rig.deploy(pair)
+        rig.finish([rig.call(pair, key, affinity=key) for key in "abcdedcba"])
+        assert len({(run.values[0], run.instance) for run in rig.runs}) == 5
+        rig.finish([rig.call(pair, affinity="f")])
+        assert list(rig.world.stages["s"].pins) == ["a", "f"]
+
     def test_a_pinned_queue_has_the_stages_bounds(self):
         bounded = stage("s", queue=QueuePolicy(max_items=2, reject_when_full=True))
         rig = serving(bounded)
