@@ -2,8 +2,7 @@ import pytest
 
 from tests.support import Launched
 
-# MPI's own traffic stays on loopback, whatever other interfaces the machine has.
-LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
+from .support import LOOPBACK
 
 
 @pytest.fixture(scope="package")

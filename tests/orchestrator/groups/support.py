@@ -5,6 +5,9 @@ import psutil
 
 from tests.support import is_alive, until
 
+QUIET = {"UCX_LOG_LEVEL": "error"}  # it now and then warns of its own leaks, on standard output
+# MPI's own traffic stays on loopback, whatever other interfaces the machine has.
+LOOPBACK = QUIET | {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
 PROGRAMS = Path(__file__).with_name("mpi_programs.py")
 
 

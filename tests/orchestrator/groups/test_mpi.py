@@ -6,8 +6,7 @@ from pathlib import Path
 
 from tests.support import until
 
-from .conftest import LOOPBACK
-from .support import all_gone, busy_slots, group_status, mpi, ranks
+from .support import LOOPBACK, all_gone, busy_slots, group_status, mpi, ranks
 
 
 def lines(capsys):
