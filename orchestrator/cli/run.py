@@ -59,6 +59,8 @@ PAUSED = 3
 )
 @click.option("--deadline", metavar="2h", help="Finish in this time, at the least cost.")
 @click.option("--fastest", is_flag=True, help="Finish as soon as the money allows.")
+@click.option("--estimate", is_flag=True, help="Print time and cost by offer, and rent nothing.")
+@click.option("--plot", metavar="FILE.png", help="Save the estimate as a plot.")
 @json_option
 def run(
     target: str,
@@ -72,6 +74,8 @@ def run(
     budget_ceiling: float | None,
     deadline: str | None,
     fastest: bool,
+    estimate: bool,
+    plot: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -90,6 +94,12 @@ def run(
 
     if detach and not cluster:
         raise click.UsageError("--detach needs a cluster that stays: name one with --cluster.")
+    if plot is not None:
+        from .estimate import check_plot
+
+        if not estimate:
+            raise click.UsageError("--plot draws an estimate, so it needs --estimate.")
+        check_plot(plot)
     terms = jobs.terms_of(budget, budget_ceiling, deadline, fastest)
     with contextlib.redirect_stdout(sys.stderr):  # what the file prints is not our output
         stage = load_target(target, bindings)
@@ -97,6 +107,10 @@ def run(
     request = jobs.Request(stage=stage, columns=names, terms=terms, **options)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with named_or_private(cluster, cpus, config) as connected:
+        if estimate:
+            from .estimate import show_estimate
+
+            return show_estimate(connected, request, plot, as_json)
         job = jobs.start_job(connected._session, request)
         if detach:
             click.echo(json.dumps({"id": job.id, "state": "running"}) if as_json else job.id)
@@ -125,13 +139,14 @@ def _follow(job: Job, name: str) -> dict[str, Any]:
 
 def _summarise(job: Job, fields: dict[str, Any]) -> None:
     from orchestrator.client.jobs import verdict
+    from orchestrator.scheduler.budget import dollars
 
     if fields["state"] == "done":
         fresh, seconds = fields["done"] - fields["resumed"], fields["seconds"]
         line = f"Wrote {fields['items']:,} items to {fields['output']} in {duration_text(seconds)}"
         line += f" ({rate_text(fresh / seconds)})." if fresh and seconds > 0 else "."
         line += f" {fields['resumed']:,} were already done." if fields["resumed"] else ""
-        say(line + (f" Spent ${fields['spent']:.2f}." if fields["spent"] else ""))
+        say(line + (f" Spent {dollars(fields['spent'] * 1e6)}." if fields["spent"] else ""))
     for note in fields["notes"]:
         say(note)
     if fields["state"] != "done" or fields["failed"]:

@@ -19,7 +19,9 @@ from .specs import Need, Offer, Remark, Rules
 LEMON = 0.7  # a node under this part of its type's speed is judged by its own
 TWIN = 1.03  # offers this close in price share the launches
 SAFETY_BOOTS = 2.5  # kept in hand before a deadline: a late preemption costs one
-SAFETY_SHARE = 0.02  # of the time left, too
+SAFETY_SHARE = 0.04  # of the time left, too
+LAST_BOOTS = 1.6  # with less than this in hand, no more spot nodes are started
+PATIENCE = 1.12  # on-demand nodes wait until the time left is this times what they would need
 
 
 @attrs.frozen
@@ -39,6 +41,7 @@ class Buyer:
         self._rentals, self._leases = office.rentals, office.leases
         self._review_at = -math.inf
         self._changes = -1
+        self._judging = False
         self._warned = False
         self.forecast: Rung | None = None
 
@@ -60,10 +63,15 @@ class Buyer:
         if choices:
             wanted, kept, pressed = self._choose(need, task, choices, held, boot_s, now)
             missing = [c for c, n in wanted.counts.items() if not c.held for _ in range(n)]
+            blocked = missing
             if pressed or not awaiting:
-                missing = self._launch(need, missing, offers, now)
-            if review or pressed:
-                self._judge(need, held, (wanted, kept), missing, pressed, now)
+                blocked = self._launch(need, missing, offers, now)
+            # A plan that counts on nodes which may yet be refused is no ground for a verdict.
+            self._judging |= review
+            asking = any(each.answered_at is None for each in self._rentals.active(need.id))
+            if (self._judging or pressed) and not asking:
+                self._judging = False
+                self._judge(need, held, (wanted, kept), blocked, pressed, now)
         self._changes = self._rentals.changes
 
     def _try_types(
@@ -154,26 +162,25 @@ class Buyer:
             pick = ladder.fastest if need.fastest else ladder.best_value
             self.forecast = wanted = pick(ladder.climb(task, choices, room), money)
             return wanted, wanted, False
-
         left_s = need.deadline - now
+        rungs = _rungs_by(task, choices, room, money, left_s, boot_s, self._spot_is_best(need))
         within_s = left_s * (1 - SAFETY_SHARE) - SAFETY_BOOTS * boot_s
-        rungs = ladder.climb(task, choices, room, max(left_s, 2 * boot_s))
-        sure = [choice for choice in choices if choice.held or not choice.offer.spot]
-        pressed = min(rung.seconds for rung in rungs) > within_s
-        if len(sure) < len(choices) and not all(choice.held for choice in sure):
-            # There must always be time left to finish without any more spot nodes.
-            safe = ladder.climb(task, sure, room, max(left_s, 2 * boot_s))
-            if min(rung.seconds for rung in safe) > within_s:
-                fallback = ladder.fastest(safe, money)
-                if fallback.cost <= money and fallback.seconds <= left_s:
-                    rungs, pressed = safe, True
-        self.forecast = wanted = ladder.in_time(rungs, money, within_s)
-        if wanted.seconds > left_s and not self._warned and not self._is_learning(need, held):
+        self.forecast = wanted = ladder.in_time(rungs.allowed, money, within_s)
+        if not (rungs.waiting or self._warned or self._is_learning(need, held)):
+            self._warn_if_late(need, wanted, rungs.allowed, left_s)
+        pressed = not rungs.waiting and wanted.seconds > left_s - LAST_BOOTS * boot_s
+        return wanted, ladder.in_time(rungs.allowed, money, 0.97 * within_s - boot_s), pressed
+
+    def _spot_is_best(self, need: Need) -> bool:
+        best = self._market.best_value(need)
+        return best is not None and best.spot
+
+    def _warn_if_late(self, need: Need, wanted: Rung, rungs: Sequence[Rung], left_s: float) -> None:
+        if wanted.seconds > left_s:
             self._warned = True
             limit = "budget" if min(rung.seconds for rung in rungs) <= left_s else "pools"
             text = f"The deadline is out of reach with the {limit} given. The job goes on."
             self._rentals.orders.append(Remark(need.account, text))
-        return wanted, ladder.in_time(rungs, money, 0.9 * within_s - boot_s), pressed
 
     def _is_learning(self, need: Need, held: Sequence[Rental]) -> bool:
         return any(rental.offer.machine not in need.speeds for rental in held)
@@ -241,6 +248,39 @@ class Buyer:
         self._rentals.end(rental, "it is poor value")
         if _is_lemon(need, rental):
             self._market.shun(rental.offer, now)
+
+
+@attrs.frozen
+class _Rungs:
+    allowed: Sequence[Rung]
+    waiting: bool = False  # for spot capacity, since on-demand nodes could still make up the time
+
+
+def _rungs_by(
+    task: Task,
+    choices: Sequence[Choice],
+    room: Mapping[str, int],
+    money: float,
+    left_s: float,
+    boot_s: float,
+    may_wait: bool,
+) -> _Rungs:
+    """Spot nodes alone while time is ample, on-demand ones alone once it is short, else both."""
+
+    def climb(among: Sequence[Choice]) -> list[Rung]:
+        return ladder.climb(task, among, room, max(left_s, 2 * boot_s))
+
+    on_demand = [choice for choice in choices if not (choice.held or choice.offer.spot)]
+    if on_demand:
+        thrifty = min(on_demand, key=lambda choice: choice.offer.price / choice.speed)
+        rescue = ladder.appraise(task, {thrifty: room[thrifty.offer.pool]})
+        if may_wait and rescue.seconds * PATIENCE + SAFETY_BOOTS * boot_s < left_s:
+            return _Rungs(climb([choice for choice in choices if choice not in on_demand]), True)
+        safe = climb([choice for choice in choices if choice.held or not choice.offer.spot])
+        last = ladder.fastest(safe, money)
+        if last.cost <= money and left_s - LAST_BOOTS * boot_s < last.seconds <= left_s + boot_s:
+            return _Rungs(safe)
+    return _Rungs(climb(choices))
 
 
 def _is_lemon(need: Need, rental: Rental) -> bool:

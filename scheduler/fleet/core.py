@@ -192,7 +192,8 @@ class Fleet:
         account = self.ledger.accounts[need.account]
         if any(rental.need == need.id for rental in self.rentals.all.values()):
             return
-        if account.overdue and not self.ledger.sponsored(need.account):
+        settled = account.cap is not None and not self.ledger.sponsored(need.account)
+        if settled and account.overdue:
             if account.grow():
                 return self._tell_growth(need.account)
             return self.rentals.orders.append(self._pause(need))
@@ -206,24 +207,19 @@ class Fleet:
             pool = self.market.pools[worst]
             error = f"Pool {worst!r} failed {pool.failures} times in a row. {pool.error}"
             self.rentals.orders.append(GiveUp(need.account, error))
-        elif offers and account.cap is not None and not self.ledger.sponsored(need.account):
-            if not self._can_launch(need, offers, now):
-                self.rentals.orders.append(self._pause(need))
+        elif offers and settled and not self._can_launch(need, offers, now):
+            self.rentals.orders.append(self._pause(need))
 
     def _can_launch(self, need: Need, offers: Sequence[Offer], now: float) -> bool:
         """Whether the money would pay for a node of the type that the job would choose."""
-        best = self._best(need, offers)
+        best = self.market.best_value(need)
         twins = [offer for offer in offers if best is None or offer.machine == best.machine]
         return any(self._leases.affords(need.account, offer, now) for offer in twins)
-
-    def _best(self, need: Need, offers: Sequence[Offer]) -> Offer | None:
-        known = [offer for offer in offers if offer.machine in need.speeds]
-        return min(known, key=lambda o: o.price / need.speeds[o.machine].cautious, default=None)
 
     def _pause(self, need: Need) -> Pause:
         """Finishing takes the work at the best value, and what one node must reserve."""
         offers = self.market.among(need.places)
-        offer = self._best(need, offers)
+        offer = self.market.best_value(need)
         if offer is None or need.items is None:
             return Pause(need.account, min(map(self._leases.least_cost, offers), default=None))
         seconds = need.items / need.speeds[offer.machine].cautious

@@ -59,7 +59,7 @@ class Leases:
         if allowance == math.inf or not offer.max_price:
             return seconds
         paid_s = math.floor(allowance * 3600 / offer.max_price) - offer.shutdown_s
-        return min(seconds, paid_s, max(TRIAL_BOOTS * self.shortest_s(offer), SHORT_S))
+        return min(seconds, paid_s, self._trial_lease_s(offer))
 
     def renew(self, account: str, rentals: Sequence[Rental], now: float) -> None:
         """Extend what is running low, and end what cannot be extended."""
@@ -71,9 +71,13 @@ class Leases:
         for rental in rentals:
             lease = ledger.leases[rental.name]
             if rental.up:
-                self._extend(rental, min(seconds, SHORT_S) if lease.trial else seconds, now)
+                most_s = self._trial_lease_s(rental.offer) if lease.trial else math.inf
+                self._extend(rental, min(seconds, most_s), now)
             if rental.billing and (rental.told_until or lease.until) - now <= NOTICE_S:
                 self._expire(rental, now)
+
+    def _trial_lease_s(self, offer: Offer) -> float:
+        return max(TRIAL_BOOTS * self._market.boot_s(offer), SHORT_S)
 
     def _extend(self, rental: Rental, seconds: float, now: float) -> None:
         lease, told_until = self._ledger.leases[rental.name], rental.told_until or now

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from .specs import Offer
+from .specs import Need, Offer
 
 MAX_BOOT_FAILURES = 3
 FORGIVE_BOOTS_S = 300.0
@@ -47,6 +47,11 @@ class Market:
             for offer in self.among(ids)
             if self._shunned.get(offer.id, (now,))[0] <= now and not self.broken(offer.pool, now)
         ]
+
+    def best_value(self, need: Need) -> Offer | None:
+        """The offer that does an item for least, whether or not it can be had at present."""
+        known = [offer for offer in self.among(need.places) if offer.machine in need.speeds]
+        return min(known, key=lambda o: o.price / need.speeds[o.machine].cautious, default=None)
 
     def broken(self, name: str, now: float) -> bool:
         pool = self.pools[name]

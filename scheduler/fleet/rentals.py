@@ -160,10 +160,10 @@ class Rentals:
         self, rental: Rental, sighting: Sighting | None, asked_at: float, now: float
     ) -> None:
         lease = self._ledger.leases[rental.name]
+        true_at = asked_at - rental.offer.listed_within_s  # a list can be that much out of date
         if sighting is None:
             answered_at = math.inf if rental.answered_at is None else rental.answered_at
-            lag_s = 0.0 if rental.listed else rental.offer.listed_within_s
-            if asked_at > answered_at + lag_s:
+            if true_at > answered_at:
                 self._close(rental, Sighting("ended"), now)
             return
         rental.doubtful = False
@@ -173,8 +173,8 @@ class Rentals:
             rental.listed, rental.answered_at, rental.end_asked_at = True, now, None
         if sighting.state == "running":
             rental.billing = True
-        elif not rental.billing and asked_at > lease.since:  # neither bill nor lease has begun
-            lease.since, lease.until = asked_at, asked_at + lease.until - lease.since
+        elif not rental.billing and true_at > lease.since:  # neither bill nor lease has begun
+            lease.since, lease.until = true_at, true_at + lease.until - lease.since
 
     def _close(self, rental: Rental, sighting: Sighting, now: float) -> None:
         name, pool = rental.name, rental.offer.pool

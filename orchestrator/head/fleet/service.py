@@ -82,6 +82,7 @@ class FleetService:
         self._report = Report(hub, fleet)
         self._suppliers: dict[tuple[str, str], Supplier] = {}  # by pool and earlier tag
         self._tokens = set(books.rentals)
+        self._saved_changes = 0
         self._errands = 0  # orders that are being carried out
         Estimates(hub, fleet, self._survey, self._meter, cluster.head.price, self._prepare)
         for name in self._pools:
@@ -134,6 +135,9 @@ class FleetService:
         accounts.report()
         if commitments := [order for order in orders if isinstance(order, Launch | Renew)]:
             self._spawn(self._commit, commitments)
+        elif self._saved_changes != self.fleet.rentals.changes:  # or a crash would cost a lease
+            self._spawn(self._commit, [])
+        self._saved_changes = self.fleet.rentals.changes
         for order in orders:
             if isinstance(order, End):
                 self._spawn(self._end, order)

@@ -1,0 +1,1 @@
+"""What a job costs under each policy, on recorded prices and preemptions."""

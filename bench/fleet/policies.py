@@ -1,0 +1,115 @@
+"""Our policy and its rivals. Each runs one job to its end, and returns the cloud with its bill."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from orchestrator.scheduler.fleet.core import Fleet
+from orchestrator.scheduler.fleet.rentals import Books
+from orchestrator.scheduler.fleet.specs import End, Launch, Load, Need, Offer, Rules, Sighting
+from orchestrator.scheduler.speeds import Speed
+
+from .replay import BOOT_S, NODES, Cloud, Scene
+
+STRIKES = 3
+
+
+def records(scene: Scene) -> dict[str, Speed]:
+    return {m: Speed(speed, speed * scene.deviations[m]) for m, speed in scene.speeds.items()}
+
+
+def ours(scene: Scene, deadline_s: float, history: bool = True) -> Cloud:
+    cloud = Cloud(scene)
+    fleet = Fleet(Rules(), {"cloud": NODES}, 0, Books(), "b", 0.0)
+    fleet.market.quote("cloud", scene.offers)
+    fleet.open("job", None, None)
+    speeds, places = records(scene) if history else {}, {offer.id: 1 for offer in scene.offers}
+    while cloud.left:
+        measured = {name: m for name, m in cloud.machines.items() if m.age_s > BOOT_S}
+        for machine in measured.values():
+            speeds.setdefault(machine.offer.machine, Speed(machine.speed))
+        need = Need(
+            "job",
+            places,
+            "job",
+            items=math.ceil(cloud.left),
+            deadline=deadline_s,
+            speeds=speeds,
+            node_speeds={name: machine.speed for name, machine in measured.items()},
+        )
+        load = Load([need], {name: {"job": 1.0} for name in measured})
+        for now in (cloud.now + tenth / 10 for tenth in range(30)):  # a provider answers quickly
+            if not _exchange(fleet, cloud, load, now):
+                break
+        cloud.advance()
+    return cloud
+
+
+def _exchange(fleet: Fleet, cloud: Cloud, load: Load, now: float) -> bool:
+    """Tell the fleet the news, and carry out its orders. True if that has made more news."""
+    rentals, news = fleet.rentals, False
+    for name, rental in rentals.all.items():
+        if name not in cloud.machines:
+            rentals.left(name)
+        elif not rental.up and cloud.machines[name].age_s >= BOOT_S:
+            rentals.joined(name, now)
+    rentals.listed("cloud", dict.fromkeys(cloud.machines, Sighting("running")), now, now)
+    for order in fleet.plan(load, now):
+        if isinstance(order, Launch):
+            started = cloud.launch(order.node, order.offer)
+            (rentals.launched if started else rentals.refused)(order.node, now)
+            news = True
+        elif isinstance(order, End):
+            news |= cloud.machines.pop(order.node, None) is not None
+    return news
+
+
+def on_demand_only(scene: Scene) -> Cloud:
+    return _keep_full(scene, [scene.on_demand])
+
+
+def cheapest_per_hour(scene: Scene) -> Cloud:
+    """Whatever can be had for least, on-demand nodes included."""
+    return _keep_full(scene, sorted(scene.offers, key=lambda offer: offer.price))
+
+
+def _keep_full(scene: Scene, offers: Sequence[Offer]) -> Cloud:
+    cloud, names = Cloud(scene), _names()
+    while cloud.left:
+        for offer in offers:
+            while len(cloud.machines) < NODES and cloud.launch(next(names), offer):
+                pass
+        cloud.advance()
+    return cloud
+
+
+def baseline(scene: Scene) -> Cloud:
+    """CloudPITS, on spot offers. Its budget starts at the least that the job could cost."""
+    cloud, names, strikes, known = Cloud(scene), _names(), Counter[str](), records(scene)
+    offers = sorted((o for o in scene.offers if o.spot), key=lambda o: -known[o.machine].cautious)
+    budget = scene.items * min(map(scene.unit_cost, offers))
+
+    def good(offer: Offer) -> bool:
+        return (
+            cloud.left * offer.price / 3600 < (budget - cloud.bill) * known[offer.machine].cautious
+        )
+
+    while cloud.left:
+        while not any(map(good, offers)):
+            budget *= 1.1
+        for name, machine in list(cloud.machines.items()):
+            strikes[name] = max(0, strikes[name] + (-1 if good(machine.offer) else 1))
+            if strikes[name] >= STRIKES:
+                del cloud.machines[name]
+        for offer in filter(good, offers):
+            for _ in range(min(NODES // 5, NODES - len(cloud.machines))):
+                cloud.launch(next(names), offer)
+        cloud.advance()
+    return cloud
+
+
+def _names() -> Iterator[str]:
+    return map(str, itertools.count())

@@ -1,0 +1,179 @@
+"""A spot market rebuilt from traces, and the least that any policy could pay in it."""
+
+from __future__ import annotations
+
+import csv
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from orchestrator.scheduler.fleet.specs import Offer
+
+STEP_S = 60  # the traces' own resolution
+BOOT_S = 120
+NODES = 32  # the limit, and the most that a trace ever holds
+HOURS = 2  # that the job takes on on-demand nodes, after their boot
+TYPES = ("standard-16", "highcpu-16")
+
+Trace = list[frozenset[int]]  # the places that exist at each step
+
+
+def read_trace(path: Path) -> Trace:
+    steps: Trace = []
+    places: dict[str, int] = {}
+    with path.open() as file:
+        for number, (time_ms, change, node) in enumerate(csv.reader(file)):
+            while len(steps) * STEP_S * 1000 < int(time_ms):
+                steps.append(frozenset(places.values()))
+            if change == "add":
+                places[node] = number
+            else:
+                del places[node]
+    return steps
+
+
+@attrs.frozen
+class Data:
+    prices: list[dict[str, str]]
+    scores: dict[str, dict[str, str]]
+    traces: list[Trace]
+
+    @classmethod
+    def read(cls, folder: Path) -> Data:
+        def rows(name: str) -> list[dict[str, str]]:
+            return list(csv.DictReader((folder / "gcp" / name).read_text().splitlines()))
+
+        scores = {row["machine_type"]: row for row in rows("coremark.csv")}
+        traces = [read_trace(path) for path in sorted(folder.glob("bamboo/*-trace.csv"))]
+        return cls(sorted(rows("spot_price_history.csv"), key=lambda r: r["date"]), scores, traces)
+
+    def offers(self, date: str, region: str) -> Iterator[Offer]:
+        """The cheaper 16-core type of each family, at the prices of that day."""
+        latest = {
+            row["machine_type"]: row
+            for row in self.prices
+            if row["date"] <= date
+            and row["region"] == region
+            and row["machine_type"] in self.scores
+        }
+        rows = [row for machine, row in latest.items() if machine.endswith(TYPES)]
+        rows.sort(key=lambda row: -float(row["ondemand_usd_hour"]))
+        for row in {row["machine_type"].partition("-")[0]: row for row in rows}.values():
+            machine = row["machine_type"]
+            for column, spot in (("spot_usd_hour", True), ("ondemand_usd_hour", False)):
+                price = round(float(row[column]) * 1e6)
+                id = machine + " spot" * spot
+                yield Offer(id, "cloud", machine, price, price, spot, 16, BOOT_S, min_billed_s=60)
+
+
+class Scene:
+    """One start date. With `shared`, all spot types draw on one trace; else each has its own."""
+
+    def __init__(self, data: Data, date: str, region: str, shared: bool) -> None:
+        rng = random.Random(f"{date} {region}")
+        self.offers = list(data.offers(date, region))
+        machines = sorted({offer.machine for offer in self.offers})
+        self.speeds = {each: float(data.scores[each]["coremark"]) / 1e4 for each in machines}
+        self.deviations = {each: float(data.scores[each]["stdev_pct"]) / 100 for each in machines}
+        self.supply = {each: machines[0] if shared else each for each in machines}
+        self._stretches = {each: (rng.choice(data.traces), rng.randrange(600)) for each in machines}
+        self.on_demand = min((o for o in self.offers if not o.spot), key=self.unit_cost)
+        self.items = self.speeds[self.on_demand.machine] * NODES * HOURS * 3600
+        self.on_demand_s = HOURS * 3600 + BOOT_S
+
+    def unit_cost(self, offer: Offer) -> float:
+        return offer.price / 3600 / self.speeds[offer.machine]
+
+    def places(self, supply: str, step: int) -> frozenset[int]:
+        trace, offset = self._stretches[supply]
+        return trace[(offset + step) % len(trace)]
+
+    def bound(self, deadline_s: float) -> float:
+        """In micro-dollars. It knows the future, swaps nodes at once, and pays for no boot.
+
+        For any worth of an item, the items' worth less the best possible profit is a lower bound
+        on their cost. That is concave in the worth, so a ternary search finds the tightest.
+        """
+        boot, supplies = BOOT_S // STEP_S, sorted(set(self.supply.values()))
+        steps = [
+            {
+                each: len(self.places(each, step) & self.places(each, step - boot))
+                for each in supplies
+            }
+            for step in range(boot, math.ceil(deadline_s / STEP_S))
+        ]
+
+        def dual(worth: float) -> float:
+            gains = [(worth * self.speeds[o.machine] - o.price / 3600, o) for o in self.offers]
+            gains = sorted((each for each in gains if each[0] > 0), key=lambda each: -each[0])
+            profit = 0.0
+            for capacity in map(dict, steps):
+                left = NODES
+                for gain, offer in gains:
+                    supply = self.supply[offer.machine]
+                    count = min(left, capacity[supply]) if offer.spot else left
+                    capacity[supply] -= count * offer.spot
+                    profit, left = profit + gain * count * STEP_S, left - count
+                    if not left:
+                        break
+            return worth * self.items - profit
+
+        low, high = 0.0, 2 * self.unit_cost(self.on_demand)
+        for _ in range(24):
+            left, right = low + (high - low) / 3, high - (high - low) / 3
+            low, high = (left, high) if dual(left) < dual(right) else (low, right)
+        return dual(low)
+
+
+@attrs.define
+class Machine:
+    offer: Offer
+    place: int | None
+    speed: float
+    age_s: float = 0.0
+
+
+class Cloud:
+    """A spot machine takes a place of a trace, and is preempted when the trace removes that."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self.machines: dict[str, Machine] = {}
+        self.now = 0.0
+        self.left = scene.items
+        self.bill = 0.0
+        self._rng = random.Random(0)
+
+    def launch(self, name: str, offer: Offer) -> bool:
+        scene, place = self.scene, None
+        assert len(self.machines) < NODES
+        if offer.spot:
+            supply = scene.supply[offer.machine]
+            taken = {m.place for m in self.machines.values() if self._supply(m) == supply}
+            if not (free := scene.places(supply, int(self.now // STEP_S)) - taken):
+                return False
+            place = self._rng.choice(sorted(free))
+        luck = self._rng.gauss(1, scene.deviations[offer.machine])
+        self.machines[name] = Machine(offer, place, scene.speeds[offer.machine] * luck)
+        return True
+
+    def advance(self) -> None:
+        """One step, or as much of it as the job needs."""
+        speed = sum(m.speed for m in self.machines.values() if m.age_s >= BOOT_S)
+        done = speed * STEP_S >= self.left
+        seconds = self.left / speed if done else STEP_S
+        self.left = 0.0 if done else self.left - speed * seconds
+        self.now += seconds
+        for name, machine in list(self.machines.items()):
+            billed_s = seconds if machine.age_s else max(seconds, machine.offer.min_billed_s)
+            self.bill += machine.offer.price * billed_s / 3600
+            machine.age_s += seconds
+            places = self.scene.places(self._supply(machine), int(self.now // STEP_S))
+            if machine.offer.spot and machine.place not in places:
+                del self.machines[name]
+
+    def _supply(self, machine: Machine) -> str:
+        return self.scene.supply[machine.offer.machine]

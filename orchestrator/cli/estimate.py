@@ -1,0 +1,106 @@
+"""`orchestrator run --estimate`: what a job would take, as a table and as a plot."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from orchestrator.client.cluster import Cluster
+from orchestrator.client.jobs import Request
+from orchestrator.scheduler.budget import dollars
+from orchestrator.workers.datasets.prepare import prepare
+from orchestrator.workers.errors import ConfigError
+from orchestrator.workers.wire.commands import Terms
+from orchestrator.workers.wire.estimates import Estimate
+
+from .common import duration_text, say
+
+Row = dict[str, Any]  # as the head sends it, with money in micro-dollars
+
+PLOT_ENDINGS = (".png", ".svg", ".pdf")
+
+
+def check_plot(path: str) -> None:
+    if Path(path).suffix.lower() not in PLOT_ENDINGS:
+        raise ConfigError(f"--plot must end in one of {', '.join(PLOT_ENDINGS)}, not {path!r}.")
+    if not Path(path).parent.is_dir():
+        raise ConfigError(f"--plot {path} is in a folder that does not exist.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib: pip install matplotlib")
+
+
+def show_estimate(cluster: Cluster, request: Request, plot: str | None, as_json: bool) -> None:
+    if not cluster.status().get("pools"):
+        raise ConfigError("--estimate compares pools, and this cluster has none. Use --config.")
+    with tempfile.TemporaryDirectory() as spool:
+        source = prepare(request.input, Path(spool), request.columns, request.as_array)
+    session = cluster._session
+    rows = session.ask(Estimate(session.define(request.stage), source.count, source.fingerprint))
+    if as_json:
+        offers = [row | {k: row[k] and row[k] / 1e6 for k in ("price", "cost")} for row in rows]
+        click.echo(json.dumps({"items": source.count, "estimates": offers}))
+    else:
+        click.echo(_table(rows, request.terms))
+    timed = [row for row in rows if row["seconds"] is not None]
+    if len(timed) < len(rows):
+        say("A type is measured when it first runs this stage, and a small --budget is enough.")
+    if plot is not None:
+        _draw(timed, request.terms, f"{source.count:,} items", plot)
+
+
+def _table(rows: list[Row], terms: Terms) -> str:
+    lines = [("Offer", "$/hour", "Items/s a node", "Nodes", "Time", "Cost", "")]
+    for row in rows:
+        figures = ("not measured", "", "", "", "")
+        if row["seconds"] is not None:
+            speed = f"{row['speed']:,.4g} ± {row['deviation']:,.2g}"
+            time, cost = duration_text(row["seconds"]), dollars(row["cost"])
+            figures = (speed, str(row["nodes"]), time, cost, _marks(row, terms))
+        lines.append((row["offer"], dollars(row["price"]), *figures))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    text = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), marks]).rstrip()
+        for name, *middle, marks in lines
+    ]
+    return "\n".join([*text, "* is on the Pareto front: nothing is both quicker and cheaper."])
+
+
+def _marks(row: Row, terms: Terms) -> str:
+    marks = {
+        "*": row["pareto"],
+        "over budget": terms.budget is not None and row["cost"] > terms.budget,
+        "late": terms.deadline_s is not None and row["seconds"] > terms.deadline_s,
+    }
+    return " ".join(mark for mark, holds in marks.items() if holds)
+
+
+def _draw(rows: list[Row], terms: Terms, title: str, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    def points(among: list[Row]) -> tuple[list[float], list[float]]:
+        among = sorted(among, key=lambda row: row["seconds"])
+        return [row["seconds"] / 60 for row in among], [row["cost"] / 1e6 for row in among]
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.add_subplot(xlabel="Minutes", ylabel="Dollars", title=title)
+    for offer in dict.fromkeys(row["offer"] for row in rows):
+        axes.plot(*points([row for row in rows if row["offer"] == offer]), ".-", label=offer)
+    front = [row for row in rows if row["pareto"]]
+    axes.plot(*points(front), "ko", fillstyle="none", markersize=10, label="Pareto front")
+    for row, x, y in zip(sorted(front, key=lambda r: r["seconds"]), *points(front), strict=True):
+        axes.annotate(str(row["nodes"]), (x, y), xytext=(7, 7), textcoords="offset points")
+    if terms.budget is not None:
+        axes.axhline(terms.budget / 1e6, color="grey", linestyle="--", label="budget")
+    if terms.deadline_s is not None:
+        axes.axvline(terms.deadline_s / 60, color="grey", linestyle=":", label="deadline")
+    axes.set(xlim=(0, None), ylim=(0, None))
+    figure.legend(loc="outside right upper")
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise ConfigError(f"The plot cannot be saved as {path}: {error.strerror}.") from None
