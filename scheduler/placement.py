@@ -79,7 +79,9 @@ class Placement:
                     # Twice its share, so that weights and not instance counts decide the turns.
                     share = max(2, math.ceil(2 * slots * lane.weight / rivals / stage.spec.cpus))
                     progress |= self._grow(lane, wanted, share, urgency[stage], roomy, claimed)
-                stage.review_at = world.now + (0 if progress else BACKOFF_S)
+                # A stage that is loaded early may evict as soon as its first work arrives.
+                is_early = urgency[stage] == NO_WORK and not stage.instances
+                stage.review_at = world.now + (0 if progress or is_early else BACKOFF_S)
 
     def _urgency(self, stage: Stage) -> float:
         work = self._dispatch.work(stage)

@@ -74,6 +74,8 @@ def test_an_urgent_call_takes_the_room_of_a_job():
 
 def test_a_pipeline_whose_steps_do_not_fit_together_still_ends():
     rig, route = cramped(), (stage("a", memory=6), stage("b", memory=6))
+    rig.finish([rig.call(route)])
+    assert rig.now < 0.3
     assert rig.finish(rig.submit(route, range(30))) == [Status.OK] * 30
 
 
