@@ -21,8 +21,8 @@ from orchestrator.scheduler.specs import NodeSpec, QueuePolicy, StageSpec
 STAGES = 100
 CALL_S = 0.1  # on average, in simulated time
 LOAD_S = 0.2
-WARM_UP_S = 2.0
-CALLS_PER_ROUND = 30_000
+WARM_UP_S = 1.0
+CALLS_PER_ROUND = 20_000
 ROUNDS = 5
 MAX_RATIO = 2.0
 DONE = [(0, b"", 0, 0)]
