@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import hypothesis
@@ -21,6 +22,9 @@ for name in [name for name in os.environ if name.startswith("ORCHESTRATOR_")]:
     del os.environ[name]
 # `python -m orchestrator` and scripts then use this checkout, from any folder.
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+# Speeds that tests measure stay out of the user's own cache.
+CACHE = tempfile.TemporaryDirectory(prefix="orchestrator-cache-")
+os.environ["ORCHESTRATOR_CACHE_DIR"] = CACHE.name
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,8 @@ class Jobs:
         self.running: dict[str, JobRun] = {}
         self.on_started: list[Callable[[JobRun], None]] = []
         self.on_ended: list[Callable[[JobRun], None]] = []  # before the record is saved
+        self.before_start: list[Callable[[commands.StartJob], Awaitable[None]]] = []  # may refuse
+        self.before_end: list[Callable[[JobRun], Awaitable[None]]] = []
         shutil.rmtree(self._uploads, ignore_errors=True)
         self._uploads.mkdir()
         hub.commands[commands.Sees] = self._sees
@@ -103,6 +105,8 @@ class Jobs:
         order.steps = order.steps or self._deployments.steps(order.name) or []
         if not order.steps:
             raise ConfigError(f"No stage is deployed as {order.name!r}.")
+        for check in self.before_start:
+            await check(order)
         with trio.CancelScope(shield=True):  # a client that leaves must not leave half a job
             async with self._starting:
                 try:
@@ -190,6 +194,8 @@ class Jobs:
     async def _see_through(self, run: JobRun) -> None:
         record = run.record
         await run.run()
+        for chore in self.before_end:
+            await chore(run)
         for observer in self.on_ended:
             observer(run)
         async with self._starting:

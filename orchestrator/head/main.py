@@ -34,6 +34,7 @@ from .credentials import Credentials, publish
 from .deployments import Deployments
 from .fan_in import FanIn
 from .federation import Federation
+from .fleet.settings import read_cluster
 from .groups import Groups
 from .hub import Hub, until
 from .jobs import Jobs
@@ -53,8 +54,9 @@ class Head:
     def __init__(self, hub: Hub, family: Family) -> None:
         self.hub = hub
         config = hub.config
-        self.host = config.host or "127.0.0.1"
-        self.advertise = config.advertise or ports.advertised(self.host)
+        cluster = read_cluster(config.config_file)
+        self.host = config.host or cluster.head.host or "127.0.0.1"
+        self.advertise = config.advertise or cluster.head.advertise or ports.advertised(self.host)
         self.credentials = Credentials(
             hub.store, hub.folder, (self.host, self.advertise), config.tls
         )
@@ -63,7 +65,7 @@ class Head:
         self.port: int = self._listener.getsockname()[1]
         self.manage_url: str | None = None
         self.sign_in_url: str | None = None
-        self.has_pools = False
+        self.has_pools = bool(cluster.pools)
         self.courier = Courier(self.endpoint(Grant.ALL))
         self.children = Children(hub, family)
         self.nodes = Nodes(hub)
@@ -80,6 +82,13 @@ class Head:
         Groups(hub, self.nodes, self.sessions, self.logs, self.advertise)
         Profiler(hub, self.nodes, self.runners)
         FanIn(hub, self.sessions)
+        self.fleet = None
+        if config.config_file is not None:
+            from .fleet.service import FleetService  # late: most heads rent nothing
+
+            address = join_address(self.advertise, self.port)
+            services = self.credentials, self.nodes, self.runners, self.jobs, self.logs
+            self.fleet = FleetService(hub, cluster, address, *services)
 
     def endpoint(self, grant: Grant) -> Endpoint:
         """How a process on this machine reaches the head."""
@@ -92,6 +101,8 @@ class Head:
         workers = self._start_workers()
         self.deployments.restore()
         await self.jobs.restore()
+        if self.fleet is not None:
+            hub.nursery.start_soon(self.fleet.run)
         keyring, guard = self.credentials.keyring, self.credentials.guard
         hub.nursery.start_soon(listen.serve, self._listener, keyring, hub.accept, guard)
         await until(lambda: all(name in self.nodes.agents for name in workers))
