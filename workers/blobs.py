@@ -1,7 +1,7 @@
 """Large values in shared memory.
 
 A segment is a nameless file (memfd), so it cannot outlive the processes that use it. It begins
-with the id of the blob that it holds. A reader on the same host opens it through /proc and keeps
+with its blob's id and size. A reader on the same host opens it through /proc and keeps
 a shared lock for as long as any view lives; the owner reuses it only if it can take the exclusive
 lock. So the kernel knows when the last view has died, even if a reader is killed.
 """
@@ -14,6 +14,7 @@ import functools
 import mmap
 import os
 import resource
+import struct
 import threading
 import weakref
 from collections import OrderedDict
@@ -29,6 +30,7 @@ MAX_SPARE_BYTES = 256 << 20
 MAX_SPARE_SEGMENTS = 256
 MAX_VIEWS = 64  # each holds a descriptor, so further values are copied out
 _NAME = "orchestrator-blob"
+_HEADER = struct.Struct("<16sQ")
 
 
 class BlobLost(Exception):
@@ -81,8 +83,14 @@ class Pool:
         with self._lock:
             segment = self._reuse(capacity, blob) or _create(capacity, blob)
             segment.size, segment.owner = size, owner
+            segment.memory[: _HEADER.size] = _HEADER.pack(blob, size)
             self._live[blob] = segment
         return BlobRef(blob, size, self.node, host_key(), os.getpid(), segment.fd), segment.view
+
+    def sizes(self, owners: str) -> list[int]:
+        """Of the blobs whose owner's name begins with `owners`."""
+        with self._lock:
+            return [each.size for each in self._live.values() if each.owner.startswith(owners)]
 
     def view(self, blob: bytes) -> memoryview:
         """A blob's bytes, locked against reuse like any reader's."""
@@ -98,14 +106,14 @@ class Pool:
                 len(self._spare) > MAX_SPARE_SEGMENTS
                 or sum(each.size for each in self._spare) > MAX_SPARE_BYTES
             ):
-                os.close(self._spare.pop(0).fd)
+                _discard(self._spare.pop(0))
 
     def sweep(self, owner: str, keep: set[bytes]) -> None:
         """Drop an owner's blobs. They are not reused: a writer may not have finished."""
         with self._lock:
             for blob in [b for b, each in self._live.items() if each.owner == owner]:
                 if blob not in keep:
-                    os.close(self._live.pop(blob).fd)
+                    _discard(self._live.pop(blob))
 
     def clear(self) -> None:
         with self._lock:
@@ -124,6 +132,20 @@ class Pool:
                     self._spare.remove(segment)
                     return segment
         return None
+
+
+def _discard(segment: Segment) -> None:
+    """Giving back gigabytes takes the kernel seconds, in which an agent must still answer."""
+
+    def close() -> None:
+        with contextlib.suppress(BufferError):  # a writer still has it, and frees it when done
+            segment.memory.close()
+        os.close(segment.fd)
+
+    if segment.size > MAX_SPARE_BYTES:
+        threading.Thread(target=close, name="discard", daemon=True).start()
+    else:
+        os.close(segment.fd)
 
 
 def _create(capacity: int, blob: bytes) -> Segment:
@@ -153,14 +175,15 @@ def open_blob(ref: BlobRef, always_map: bool = False) -> memoryview:
     """The bytes of a blob on this host: writable, and private once written to."""
     try:
         fd = _open(ref, os.O_RDONLY)
-    except OSError:
+    except (OSError, ValueError):
         raise BlobLost from None
     try:
         fcntl.flock(fd, fcntl.LOCK_SH)
-        if os.pread(fd, len(ref.id), 0) != ref.id or not ref.id:
+        # A reference may be forged, and past the blob's end lies the segment's last tenant.
+        if _HEADER.unpack(os.pread(fd, _HEADER.size, 0)) != (ref.id, ref.size):
             raise BlobLost
         memory = mmap.mmap(fd, HEADER_BYTES + ref.size, mmap.MAP_PRIVATE)
-    except (ValueError, OverflowError):
+    except (ValueError, OverflowError, struct.error):
         raise BlobLost from None
     finally:
         os.close(fd)  # the mapping keeps the lock

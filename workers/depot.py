@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import re
+import socket
+import threading
 from collections.abc import Callable
 
 from .blobs import BlobLost, Pool
 from .errors import Error
+from .files import body_pieces
 from .wire import listen
 from .wire import messages as m
 from .wire.channel import Channel
 from .wire.endpoint import Endpoint
-from .wire.frames import ProtocolError
 from .wire.handshake import Grant, Keyring
 from .wire.link import Link
 from .wire.trust import Guard, new_secret
+
+MAX_CLIENT_BLOBS = 1 << 14  # each holds two descriptors
+
+_admitting = threading.Lock()
 
 
 class Door:
@@ -52,12 +59,32 @@ def _send(pool: Pool, channel: Channel, blob: bytes) -> None:
         channel.send(m.Failure(Error.__name__, "This node no longer holds that value."))
 
 
-def _allocate(pool: Pool, memory: int, channel: Channel, request: m.Allocate) -> None:
+def _refusal(pool: Pool, memory: int, channel: Channel, request: m.Allocate) -> str | None:
+    subject = f"A value of {request.size} bytes does not fit node {pool.node}"
     if not 0 < request.size <= memory or channel.unread not in (0, request.size):
-        text = f"A value of {request.size} bytes does not fit node {pool.node}, which has {memory}."
-        channel.send(m.Failure(Error.__name__, text))
-        raise ProtocolError(text)
-    ref, view = pool.allocate(request.size, request.owner)
+        return f"{subject}, which has {memory}."
+    if channel.sock.family == socket.AF_UNIX:  # one of this node's own runners
+        return None
+    if not (channel.unread and re.fullmatch("client [0-9]{1,20}", request.owner)):
+        return "Only a node's own runners may reserve its memory."
+    held = pool.sizes("client ")
+    if sum(held) + request.size > memory // 2 or len(held) >= MAX_CLIENT_BLOBS:
+        return (
+            f"{subject}: clients may hold {memory // 2} bytes in {MAX_CLIENT_BLOBS} values there, "
+            f"and hold {sum(held)} in {len(held)}. Keep fewer large calls in flight."
+        )
+    return None
+
+
+def _allocate(pool: Pool, memory: int, channel: Channel, request: m.Allocate) -> None:
+    with _admitting:
+        refusal = _refusal(pool, memory, channel, request)
+        if refusal is None:
+            ref, view = pool.allocate(request.size, request.owner)
+    if refusal is not None:
+        for _ in body_pieces(channel):  # the sender reads our reply only after its body
+            pass
+        return channel.send(m.Failure(Error.__name__, refusal))
     try:
         if channel.unread:
             channel.read_into(view)

@@ -244,11 +244,24 @@ def decode(data: Any, share: bool = False) -> Any:
         if start <= 256 and (layout := bare_array(bytes(data[:start]))):
             return _view(data, layout[0], layout[1], start, share)
         reader = _Reader(data, start, share)
-        return _unpack(data[_LENGTH.size : start], list_hook=reader.revive)
+        value = _unpack(data[_LENGTH.size : start], list_hook=reader.revive)
+        if start > MAX_DEPTH:  # a level takes at least a byte
+            _check_depth(value)
+        return value
     except (ValueError, TypeError, LookupError, OverflowError, SyntaxError, struct.error) as error:
         raise ValueError(f"A malformed value arrived: {error}") from None
-    except (RecursionError, AttributeError, msgpack.UnpackException) as error:
+    except (RecursionError, MemoryError, AttributeError, msgpack.UnpackException) as error:
         raise ValueError(f"A malformed value arrived: {error!r}") from None
+
+
+def _check_depth(value: Any) -> None:
+    """Collating recurses through dicts, where one caller's value could end a shared runner."""
+    level = [value] if type(value) is dict else []
+    for _ in range(MAX_DEPTH + 1):
+        if not level:
+            return
+        level = [inner for each in level for inner in each.values() if type(inner) is dict]
+    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -289,6 +302,13 @@ class _Reader:
         self._data = data
         self._start = start
         self._share = share
+        self._unclaimed = len(data)
+
+    def _claim(self, size: int) -> None:
+        """Parts that overlap would let a small message fill the memory with copies."""
+        self._unclaimed -= size
+        if self._unclaimed < 0:
+            raise ValueError("its parts are larger than the whole")
 
     def revive(self, tree: list[Any]) -> Any:
         if not tree or type(tree[0]) is not _Kind:
@@ -297,7 +317,9 @@ class _Reader:
         match kind:
             case _Kind.ARRAY:
                 dtype, offset = dtypes.rebuild(parts[0]), self._start + parts[2]
-                return _view(self._data, dtype, tuple(parts[1]), offset, self._share)
+                array = _view(self._data, dtype, tuple(parts[1]), offset, self._share)
+                self._claim(array.nbytes)
+                return array
             case _Kind.TUPLE:
                 return tuple(parts)
             case _Kind.SCALAR:
@@ -314,6 +336,7 @@ class _Reader:
                 raw = memoryview(self._data)[self._start + parts[0] :][: parts[1]]
                 if len(raw) != parts[1]:
                     raise ValueError("it is cut short")
+                self._claim(len(raw))
                 return bytes(raw) if kind is _Kind.BYTES else str(raw, "utf-8", "surrogatepass")
             case _Kind.RAGGED:
                 return Ragged(parts[0], parts[1:])

@@ -25,7 +25,9 @@ class Lookahead:
     def limit(self) -> int:
         window = self._route.window
         by_size = max(4, int(MAX_BYTES / self._item_bytes))
-        return window.running + min(self._ramp, window.queued, by_size)
+        # Until the head has given a window, a second call waits for it. Waiting for the first
+        # result instead would leave that call alone in its batch for all of the batch's `wait`.
+        return max(2, window.running + min(self._ramp, window.queued, by_size))
 
     def learn(self, call: Call) -> None:
         self._ramp += 1

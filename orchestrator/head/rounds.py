@@ -25,6 +25,7 @@ from .hub import Hub, until
 from .sessions import Answers, Sessions
 
 SERVER_TIMEOUT_S = 60.0
+OWNER = "client 0"  # depots take values from clients, and no session has this number
 
 Answer = tuple[int, Any]  # a status, with cargo or an error's text
 
@@ -91,7 +92,7 @@ class Round:
         if len(self.weights) < INLINE_BYTES:
             return self.weights
         put = self.courier.put
-        ref = await trio.to_thread.run_sync(put, node, "head", self.weights, abandon_on_cancel=True)
+        ref = await trio.to_thread.run_sync(put, node, OWNER, self.weights, abandon_on_cancel=True)
         return self.hub.blobs.hold(ref)
 
     async def _add_up(self, updates: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import attrs
 import trio
 
 from orchestrator.scheduler import effects, events
+from orchestrator.scheduler.queues import Call
 from orchestrator.scheduler.specs import QueuePolicy, Route
 from orchestrator.workers.errors import AuthError, Error, printable
 from orchestrator.workers.wire import commands
@@ -35,6 +36,10 @@ MAX_UNREAD_BYTES = 16 << 20
 MAX_CALLS = 1 << 20
 MAX_ROUTES = 4096
 MAX_QUESTIONS = 256
+# What all the holders of the call token together can make the head keep.
+MAX_GUEST_BYTES = 1 << 30
+MAX_GUEST_TEXT = 4096
+CALL_BYTES = 512  # the head's own record of one
 
 Answers = list[tuple[int, int, object]]
 
@@ -79,6 +84,7 @@ class Sessions:
             m.Uploading: lambda session, _: setattr(session, "uploads", True),
         }
         self._outdated = False
+        self._guest_bytes = 0  # taken in since they were last counted
         hub.openings[m.OpenSession] = ({Grant.CALL}, self._serve)
         hub.effects[effects.Answers] = self._answer
         hub.closers.append(self._say_goodbye)
@@ -126,6 +132,8 @@ class Sessions:
             for message in await link.receive():
                 self._handlers[type(message)](session, message)
             message = None  # or its values would live until the next one
+            if self._guest_bytes > MAX_GUEST_BYTES // 8:
+                self._limit_guests()
             hub.settle()
             if link.backlog > MAX_UNREAD_BYTES:  # it does not read, so it may not write
                 await link.drain(MAX_UNREAD_BYTES)
@@ -151,6 +159,8 @@ class Sessions:
             raise ProtocolError(f"A call cannot have a timeout of {timeout_s}.")
         if len(hub.world.calls.get(session.id, ())) + len(session.results) > MAX_CALLS:
             raise ProtocolError(f"A client may have {MAX_CALLS} calls in flight.")
+        if not session.may_command:
+            self._guest_bytes += sum(_weight(value, order) for _, value, _ in order.items)
         items: list[events.Item] = [
             (call, value, len(value), form)
             if isinstance(value, bytes)
@@ -162,6 +172,22 @@ class Sessions:
                 session.id, target, items, order.priority, timeout_s, order.affinity, order.select
             )
         )
+
+    def _limit_guests(self) -> None:
+        """Drop the call token's heaviest holders, until the rest are within its limit."""
+        self._guest_bytes = 0
+        calls = self._hub.world.calls
+        held = {
+            guest: guest.link.backlog
+            + sum(_weight(payload_of(c.cargo), c) for c in calls.get(guest.id, {}).values())
+            for guest in self.open.values()
+            if not (guest.may_command or guest.link.closed)
+        }
+        while sum(held.values()) > MAX_GUEST_BYTES:
+            heaviest = max(held, key=held.__getitem__)
+            text = f"The call token's holders may have {MAX_GUEST_BYTES} bytes of calls in flight."
+            heaviest.link.refuse(Error(f"{text} This client had {held.pop(heaviest)}."))
+            heaviest.link.close()
 
     def _answer(self, effect: effects.Answers) -> None:
         if take := self._owners.get(effect.owner):
@@ -180,6 +206,8 @@ class Sessions:
     def _open_route(self, session: Session, order: m.OpenRoute) -> None:
         if order.name is None and session.grant is not Grant.ALL:
             raise AuthError("The call token only allows calls to deployed names.")
+        if order.name is not None and len(order.name) > MAX_GUEST_TEXT:
+            raise ProtocolError(f"A deployed name cannot be {len(order.name)} characters long.")
         if len(session.routes) >= MAX_ROUTES or (order.name is None and not order.steps):
             raise ProtocolError(f"A client may have {MAX_ROUTES} routes, and each needs a step.")
         route = tuple(step.scheduled() for step in order.steps)
@@ -259,6 +287,15 @@ class Sessions:
             await trio.sleep(0.001)  # for the reply to the command that stopped us
             for session in self.open.values():
                 session.link.send(m.Goodbye(self._hub.farewell))
+
+
+def _weight(value: m.Payload, terms: m.Submit | Call) -> int:
+    """About how much of the head's memory a call takes."""
+    parts: list[bytes | str] = (
+        [value] if isinstance(value, bytes) else [value.id, value.node, value.host]
+    )
+    keys = sum(64 + len(key) for key in terms.select or ())
+    return CALL_BYTES + sum(map(len, parts)) + len(terms.affinity or "") + keys
 
 
 def _drop(table: dict[Any, Any], keys: list[Any]) -> None:
