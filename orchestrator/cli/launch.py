@@ -50,6 +50,13 @@ PORT = click.IntRange(0, 65535)
 @click.option("--ignore-resources", is_flag=True, help="Ignore named resources and weights.")
 @click.option("--expect", multiple=True, metavar="ROLE=N", help="Start once these nodes are here.")
 @click.option(
+    "--expect-timeout",
+    default="5m",
+    show_default=True,
+    metavar="TIME",
+    help="When to report expected nodes that have not joined.",
+)
+@click.option(
     "--fan-in",
     type=click.IntRange(min=1),
     metavar="N",
@@ -70,6 +77,7 @@ def launch(
     resources: tuple[str, ...],
     ignore_resources: bool,
     expect: tuple[str, ...],
+    expect_timeout: str,
     fan_in: int | None,
     detach: bool,
     tls: TlsOptions,
@@ -77,7 +85,7 @@ def launch(
     """Start a cluster's head, which workers join and clients use."""
     from orchestrator.head.config import HeadConfig, silence_from_environment
     from orchestrator.scheduler.specs import Settings
-    from orchestrator.workers.units import capacity
+    from orchestrator.workers.units import capacity, seconds
 
     head = HeadConfig(
         state_dir=absolute(state_dir),
@@ -92,6 +100,7 @@ def launch(
         settings=Settings(tuple(map(capacity, resources)), ignore_resources, _expected(expect)),
         serve=absolute(serve),
         fan_in=fan_in,
+        expect_timeout_s=seconds(expect_timeout, "--expect-timeout"),
         silence_s=silence_from_environment(),
     )
     if detach:

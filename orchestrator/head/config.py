@@ -34,6 +34,7 @@ class HeadConfig:
     settings: Settings = Settings()
     serve: bytes | None = None  # a file whose stages are deployed
     fan_in: int | None = None
+    expect_timeout_s: float = 300.0  # after which the head names the nodes that are missing
     silence_s: float = DEFAULT_SILENCE_S  # after which a peer counts as lost
     owner_pid: int | None = None  # the head ends when this process does
 

@@ -8,7 +8,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ from .groups import Groups
 from .hub import Hub, until
 from .jobs import Jobs
 from .logs import Logs
+from .membership import Membership
 from .nodes import Nodes
 from .profiler import Profiler
 from .runners import Runners
@@ -66,6 +67,7 @@ class Head:
         self.manage_url: str | None = None
         self.sign_in_url: str | None = None
         self.has_pools = bool(cluster.pools)
+        self._serve_http: Callable[[], Awaitable[None]] | None = None
         self.courier = Courier(self.endpoint(Grant.ALL))
         self.children = Children(hub, family)
         self.nodes = Nodes(hub)
@@ -89,6 +91,14 @@ class Head:
             address = join_address(self.advertise, self.port)
             services = self.credentials, self.nodes, self.runners, self.jobs, self.logs
             self.fleet = FleetService(hub, cluster, address, *services)
+        self.membership = Membership(hub, self.nodes)
+        self.membership.supplier = self.fleet
+        if not config.private:
+            from orchestrator.manage.port import ManagementPort  # a private head starts sooner
+
+            manage = ManagementPort(self)
+            self.manage_url, self.sign_in_url = manage.url, manage.sign_in_url
+            self._serve_http = manage.serve
 
     def endpoint(self, grant: Grant) -> Endpoint:
         """How a process on this machine reaches the head."""
@@ -105,6 +115,8 @@ class Head:
             hub.nursery.start_soon(self.fleet.run)
         keyring, guard = self.credentials.keyring, self.credentials.guard
         hub.nursery.start_soon(listen.serve, self._listener, keyring, hub.accept, guard)
+        if self._serve_http is not None:
+            hub.nursery.start_soon(self._serve_http)
         await until(lambda: all(name in self.nodes.agents for name in workers))
         # Stages that need other nodes cannot load until those have been told how to join.
         serve_first = bool(workers) and not config.settings.expect
