@@ -12,11 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import orchestrator as orc
+from tests.orchestrator.groups.support import LOOPBACK
 from tests.support import COMMAND, Launched
 
 RANKS = 4
 BIN = Path(sys.executable).parent  # where the `mpich` wheel puts mpiexec and mpicc
-LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
 
 PYTHON = f"""
 from mpi4py import MPI
@@ -46,7 +46,9 @@ def programs(folder: Path) -> dict[str, list[str]]:
 def launchers(launched: Launched, cluster: orc.Cluster) -> dict[str, Callable[[list[str]], None]]:
     def command(*launcher: object) -> Callable[[list[str]], None]:
         def run(argv: list[str]) -> None:
-            subprocess.run([*map(str, launcher), *argv], stdin=subprocess.DEVNULL, check=True)
+            # A session of its own, as ranks have: Linux shares a busy machine out by session.
+            words = [*map(str, launcher), *argv]
+            subprocess.run(words, stdin=subprocess.DEVNULL, check=True, start_new_session=True)
 
         return run
 
@@ -79,8 +81,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
-    os.environ.update(LOOPBACK)
     with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode, and after the first round so does a checkout.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.update(LOOPBACK, PYTHONPYCACHEPREFIX=f"{folder}/bytecode")
         launched = Launched(Path(folder, "state"), ["--cpus", RANKS])
         try:
             launched.start()
