@@ -1,0 +1,84 @@
+"""What the installed CuPy can vouch for with no GPU."""
+
+import inspect
+import re
+from pathlib import Path
+
+import cupy
+import pytest
+from cupy.cuda import nvrtc
+
+from orchestrator.workers.kernels import source
+from tests.doubles import cupy as double
+
+SOURCES = sorted(path.stem for path in Path(source.__file__).parent.glob("*.cu"))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("real", source.REALS)
+@pytest.mark.parametrize("name", SOURCES)
+def test_nvrtc_compiles_every_kernel_without_a_warning(name, real, arch):
+    text = source.text(name)
+    program = nvrtc.createProgram(text, f"{name}.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [*source.options(real), f"-arch={arch}", "-ftz=true"])
+        binary = nvrtc.getCUBIN(program)
+    finally:
+        log = nvrtc.getProgramLog(program)
+        nvrtc.destroyProgram(program)
+        assert not log.strip("\0\n")
+    functions = re.findall(r"__global__ void (\w+)", text)
+    assert functions
+    assert all(f".text.{function}\0".encode() in binary for function in functions)
+
+
+def parameters(function):
+    """Compiled functions state their signature only at the top of their docstring."""
+    try:
+        return list(inspect.signature(function).parameters)
+    except ValueError:
+        listed = re.search(r"\((.*)\)", function.__doc__.splitlines()[0])[1].replace("()", "")
+        return [each.partition("=")[0].split()[-1] for each in listed.split(",") if each]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "empty",
+        "asarray",
+        "ndarray.get",
+        "ndarray.set",
+        "RawKernel",
+        "cuda.Stream",
+        "cuda.Stream.record",
+        "cuda.Stream.wait_event",
+        "cuda.Stream.synchronize",
+        "cuda.Event",
+        "cuda.Event.synchronize",
+        "cuda.alloc_pinned_memory",
+        "cuda.get_current_stream",
+        "cuda.get_elapsed_time",
+        "cuda.runtime.deviceSynchronize",
+    ],
+)
+def test_the_double_takes_only_what_cupy_takes(path):
+    ours, real = double, cupy
+    for name in path.split("."):
+        ours, real = getattr(ours, name), getattr(real, name)
+    real_names = parameters(real)
+    for at, parameter in enumerate(inspect.signature(ours).parameters.values()):
+        is_keyword = parameter.kind is parameter.KEYWORD_ONLY
+        assert parameter.name in (real_names if is_keyword else real_names[at : at + 1])
+
+
+def test_the_double_offers_nothing_that_cupy_lacks():
+    pairs = [(getattr(double.cuda, n), getattr(cupy.cuda, n)) for n in ("Stream", "Event")]
+    for ours, real in [*pairs, (double.ndarray, cupy.ndarray)]:
+        assert {name for name in vars(ours) if name[0] != "_"} <= set(dir(real))
+    assert set(double.FUNCTIONS) <= set(dir(cupy))
+
+
+def test_cupy_raises_the_kinds_of_error_that_we_catch():
+    assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
+    assert issubclass(cupy.cuda.runtime.CUDARuntimeError, RuntimeError)
+    assert issubclass(cupy.cuda.driver.CUDADriverError, RuntimeError)
