@@ -13,7 +13,7 @@ from .executor import Executor
 from .gpu_executor import CupyExecutor, Flight, FrameworkExecutor
 from .loader import load
 from .rows import Rows
-from .runner import Runner
+from .runner import Runner, Work
 from .transfers import Transfers, start_cupy
 from .wire import messages as m
 
@@ -59,7 +59,7 @@ class CupyRunner(Runner):
         self._claim(work)
         super()._skip(work, report)
 
-    def _claim(self, work: m.RunCalls | m.RunChunk) -> Flight | None:
+    def _claim(self, work: Work) -> Flight | None:
         ahead, self._ahead = self._ahead, None
         return ahead[1] if ahead is not None and ahead[0] is work else None
 

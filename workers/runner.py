@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import socket
@@ -19,7 +20,9 @@ from orchestrator.scheduler.effects import Status
 from . import device
 from .blobs import BlobLost, allow_many_descriptors
 from .courier import Courier
+from .direct import RunLoan
 from .executor import Executor, explain
+from .lending import Lending
 from .loader import load
 from .payloads import Outcome, Payloads, failure, stack_alike
 from .rows import Rows
@@ -31,22 +34,25 @@ if TYPE_CHECKING:
     from .chunks import Chunks
 
 
+Work = m.RunCalls | m.RunChunk | RunLoan
+
+
 class Inbox:
     """The executions that the head has sent, less those that it has taken back."""
 
     def __init__(self, head: Channel) -> None:
-        head.stream((m.RunCalls, m.RunChunk, m.TakeBack), MAX_BATCH_BYTES)
+        head.stream((m.RunCalls, m.RunChunk, RunLoan, m.TakeBack), MAX_BATCH_BYTES)
         self._head = head
-        self._waiting: deque[m.RunCalls | m.RunChunk] = deque()
+        self._waiting: deque[Work] = deque()
         self._recalled: set[int] = set()
 
-    def next(self) -> m.RunCalls | m.RunChunk:
+    def next(self) -> Work:
         self._recalled.intersection_update(work.execution for work in self._waiting)
         while not self._waiting:
             self._read()
         return self._waiting.popleft()
 
-    def peek(self) -> m.RunCalls | m.RunChunk | None:
+    def peek(self) -> Work | None:
         """What `next` will give, if it has come."""
         if not self._waiting and self._head.readable(0):
             self._read()
@@ -73,6 +79,7 @@ class Runner:
         self._courier = Courier(assignment.head)
         self._payloads = Payloads(self._courier, agent, f"runner {assignment.instance}")
         self._executor = self._load(assignment)
+        self._lending = Lending(head, agent, self._courier, self._executor)
         self._chunks: Chunks | None = None
 
     def serve(self) -> None:
@@ -80,6 +87,11 @@ class Runner:
             work = self._inbox.next()
             began = time.monotonic()
             report = m.Report(work.execution, [], 0.0, [], [], "")
+            if isinstance(work, RunLoan):
+                self._lending.serve(
+                    functools.partial(self._inbox.is_recalled, work.execution), report
+                )
+                continue
             if self._inbox.is_recalled(work.execution):
                 self._skip(work, report)
             elif isinstance(work, m.RunCalls):
