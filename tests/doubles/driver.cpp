@@ -33,6 +33,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, long* handle) {
     *handle = 100 * (index + 1);
     return is(*handle, "forbidden") ? FORBIDDEN : is(*handle, "lost") ? LOST : OK;
 }
+int nvmlDeviceGetHandleByUUID(const char* uuid, long* handle) { return *handle = 100 * (uuid[5] - '0' + 1), OK; }
 int nvmlDeviceGetUUID(long handle, char* text, unsigned size) {
     snprintf(text, size, "%s-a%d%d-feed", slice(handle) ? "MIG" : "GPU", card(handle), slice(handle));
     return OK;

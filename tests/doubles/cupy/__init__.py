@@ -1,6 +1,7 @@
 """A strict stand-in for the part of CuPy that we use. Host and device arrays never mix."""
 
 import functools
+import types
 import weakref
 
 import numpy as np
@@ -112,10 +113,17 @@ def _compute(function, *arguments, **options):
     return out
 
 
+def _method(function):
+    return lambda *arguments, **options: _compute(function, *arguments, **options)
+
+
 for _name in FUNCTIONS:
     globals()[_name] = functools.partial(_compute, getattr(np, _name))
 for _name in METHODS:
-    setattr(ndarray, _name, lambda *a, _m=getattr(np.ndarray, _name), **k: _compute(_m, *a, **k))
+    setattr(ndarray, _name, _method(getattr(np.ndarray, _name)))
+
+
+add = types.SimpleNamespace(at=functools.partial(_compute, lambda *a: np.add.at(*a) or a[0]))
 
 
 def empty(shape, dtype=float):

@@ -82,6 +82,7 @@ template <typename... A> const char* signature(void (*)(A...)) {
 
 static void __syncthreads() { fibers::leave(fibers::WAITING); }
 static double sqrt(double value) { return __builtin_sqrt(value); }
+static float tanh(float value) { return __builtin_tanhf(value); }
 static void __trap() { fibers::leave(fibers::TRAPPED); }
 static double __longlong_as_double(long long bits) {
     double value;

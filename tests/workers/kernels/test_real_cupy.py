@@ -44,21 +44,10 @@ def parameters(function):
 @pytest.mark.parametrize(
     "path",
     [
-        "empty",
-        "asarray",
-        "ndarray.get",
-        "ndarray.set",
-        "RawKernel",
-        "cuda.Stream",
-        "cuda.Stream.record",
-        "cuda.Stream.wait_event",
-        "cuda.Stream.synchronize",
-        "cuda.Event",
-        "cuda.Event.synchronize",
-        "cuda.alloc_pinned_memory",
-        "cuda.get_current_stream",
-        "cuda.get_elapsed_time",
-        "cuda.runtime.deviceSynchronize",
+        *("empty", "asarray", "ndarray.get", "ndarray.set", "RawKernel", "cuda.Stream"),
+        *("cuda.Stream.record", "cuda.Stream.wait_event", "cuda.Stream.synchronize"),
+        *("cuda.Event", "cuda.Event.synchronize", "cuda.alloc_pinned_memory"),
+        *("cuda.get_current_stream", "cuda.get_elapsed_time", "cuda.runtime.deviceSynchronize"),
     ],
 )
 def test_the_double_takes_only_what_cupy_takes(path):
