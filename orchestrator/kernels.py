@@ -34,7 +34,7 @@ class Nearest:
             raise ConfigError(f"k must be a whole number from 1 to the {count} points, not {k!r}.")
         if not self._xp.isfinite(self._points).all():
             raise ConfigError("points holds a NaN or an infinity, which has no distance.")
-        self._k = int(k)
+        self._k: int = int(k)
         self._searches: dict[np.dtype[Any], CudaSearch | NumpySearch] = {}
 
     def __call__(self, vectors: Array) -> dict[str, Array]:

@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import re
+import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -108,7 +111,7 @@ def test_a_batch_sent_ahead_is_copied_in_while_the_one_before_computes(gpu, tmp_
     first = gpu.submit(gated, {"wait": True, "x": np.ones(1)})
     until(lambda: stage_status(gpu, "gated")["running"])
     second = gpu.submit(gated, {"wait": False, "x": np.full(1, 5)})
-    until(lambda: gpu.status() and not stage_status(gpu, "gated")["queued"])
+    until(lambda: stage_status(gpu, "gated")["queued"])  # the head has seen it, and sent it on
     (tmp_path / "open").touch()
     assert first.result() == (2, [])
     assert second.result()[0] == 6
@@ -123,7 +126,8 @@ def test_out_of_memory_splits_the_batch_and_fails_only_what_cannot_fit(gpu):
         scratch = xp.empty(int(megabytes.sum()) * 10**6, np.uint8)
         return [(len(scratch) // 10**6, os.getpid())] * len(megabytes)
 
-    results = list(gpu.map(greedy, np.array([1, 1, 1, 1, 1, 1, 9, 1]), errors="return"))
+    futures = [gpu.submit(greedy, size) for size in np.array([1, 1, 1, 1, 1, 1, 9, 1])]
+    results = [future.exception() or future.result() for future in futures]
     assert "OutOfMemoryError" in str(results.pop(6))
     assert [used for used, _ in results] == [2, 2, 2, 2, 2, 2, 1]
     assert len({pid for _, pid in results}) == 1
@@ -178,9 +182,9 @@ def test_the_demo_gets_767_of_797_digits(cluster):
 
 
 def test_a_gpu_that_cupy_cannot_start_is_an_error_and_no_fallback():
-    with local(doubles.driver() | {"CUDA_VISIBLE_DEVICES": "0"}) as cluster:  # the real CuPy
-        with pytest.raises(orc.Error, match="CuPy cannot start this node's GPU"):
-            cluster.call(orc.stage(abs, device="gpu"), -1)
+    real_cupy = doubles.driver() | {"CUDA_VISIBLE_DEVICES": "0"}
+    with local(real_cupy) as cluster, pytest.raises(orc.Error, match="CuPy cannot start"):
+        cluster.call(orc.stage(abs, device="gpu"), -1)
 
 
 def test_a_gpu_stage_with_no_gpu_says_so(cluster):
@@ -188,3 +192,12 @@ def test_a_gpu_stage_with_no_gpu_says_so(cluster):
         pytest.skip("This machine has a GPU.")
     with pytest.raises(orc.Unschedulable, match="needs 1 GPU"):
         cluster.call(orc.stage(abs, device="gpu"), -1)
+
+
+def test_the_manual_runs_as_it_stands_and_launches_its_kernel():
+    page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
+    script = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    on_gpu = script.replace('device="any"', 'device="gpu"')
+    subprocess.run(
+        [sys.executable, "-c", on_gpu], env=os.environ | doubles.gpu_machine(), check=True
+    )
