@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 from typing import Annotated, Any
 
 import attrs
@@ -26,6 +27,7 @@ MAX_ROWS = 16_384
 REMEMBER_BELOW_BYTES = 1024
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_CONVERTED = ("BOOL", "BF16", "BYTES")
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 
 
@@ -68,6 +70,16 @@ class _Header(msgspec.Struct, frozen=True):
 _decode_header = msgspec.json.Decoder(_Header).decode
 
 
+@attrs.frozen
+class _Verbatim:
+    """Rows of one numeric binary tensor, which need only a head to be encoded values."""
+
+    head: bytes
+    row_bytes: int
+    total_bytes: int
+    form: int
+
+
 @attrs.frozen(eq=False)
 class Order:
     """What a request's JSON asks of a model, checked against its signature."""
@@ -80,6 +92,7 @@ class Order:
     timeout_s: float | None
     affinity: str | None
     select: tuple[str, ...] | None
+    verbatim: _Verbatim | None
 
 
 def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], int]:
@@ -89,7 +102,15 @@ def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], in
     # A client in a loop sends the same JSON before different bytes.
     recurring = split < min(len(body), REMEMBER_BELOW_BYTES)
     order = (_remembered_order if recurring else _order)(model, body[:split])
-    arrays = _arrays(order, memoryview(body)[split:])
+    raw, rows = memoryview(body)[split:], order.verbatim
+    if rows is not None and len(raw) == rows.total_bytes:
+        step = rows.row_bytes
+        return (
+            order,
+            [rows.head + raw[at : at + step] for at in range(0, len(raw), step)],
+            rows.form,
+        )
+    arrays = _arrays(order, raw)
     columns = {name: tensors.to_items(array, model.batched) for name, array in arrays.items()}
     if model.inputs.bare:
         (items,) = columns.values()
@@ -103,6 +124,12 @@ def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], in
 def write_response(order: Order, results: list[Any]) -> Response:
     """`results` are encoded values, one for each item."""
     model = order.model
+    if (
+        model.outputs.bare
+        and all(order.outputs.values())
+        and (raw := _raw_response(order, results))
+    ):
+        return raw
     items = [values.decode(result, share=True) for result in results]
     described, raws, finite = [], [], True
     for name, binary in order.outputs.items():
@@ -119,12 +146,44 @@ def write_response(order: Order, results: list[Any]) -> Response:
                 finite = finite and _is_plain_json(array)
         except BadTensor as error:
             raise HttpError(500, f"Output {name!r} {error}.") from None
-    reply: dict[str, Any] = {"model_name": model.name, "model_version": VERSION}
-    if order.id is not None:
-        reply["id"] = order.id
-    reply["outputs"] = described
+    reply = _reply(model, order.id, described)
     header = msgspec.json.encode(reply) if finite else json.dumps(reply).encode()
     return Response([header, *raws], _BINARY % len(header) if raws else JSON)
+
+
+def _raw_response(order: Order, results: list[Any]) -> Response | None:
+    """If every result is a bare array of one layout, their bytes are the tensor as they stand."""
+    start = 4 + int.from_bytes(results[0][:4], "little")
+    head, size = bytes(results[0][: min(start, REMEMBER_BELOW_BYTES)]), len(results[0])
+    if any([len(result) != size or result[:start] != head for result in results[1:]]):
+        return None
+    describe = _remembered_raw_header if order.id is None else _raw_header
+    header = describe(order.model, order.id, head, len(results), size - start)
+    if header is None:
+        return None
+    return Response([header, *[result[start:] for result in results]], _BINARY % len(header))
+
+
+def _raw_header(model: Model, id: str | None, head: bytes, rows: int, size: int) -> bytes | None:
+    [(name, spec)] = model.outputs.tensors.items()
+    layout = None if tensors.is_text(spec) else values.bare_array(head)
+    if layout is None or layout[0] != spec.dtype:  # as it is in another byte order
+        return None
+    tensor = {
+        "name": name,
+        "datatype": DATATYPES[spec.dtype],
+        "shape": (rows, *layout[1]) if model.batched else layout[1],
+        "parameters": {"binary_data_size": rows * size},
+    }
+    return msgspec.json.encode(_reply(model, id, [tensor]))
+
+
+_remembered_raw_header = functools.lru_cache(maxsize=256)(_raw_header)
+
+
+def _reply(model: Model, id: str | None, outputs: list[Any]) -> dict[str, Any]:
+    reply = {"model_name": model.name, "model_version": VERSION, "outputs": outputs}
+    return reply if id is None else reply | {"id": id}
 
 
 def _is_plain_json(array: NDArray) -> bool:
@@ -181,10 +240,22 @@ def _order(model: Model, text: bytes) -> Order:
         timeout_s=given.timeout / 1e6 or None,
         affinity=ascii(given.sequence_id) if given.sequence_id else None,  # as clients spell it
         select=tuple(wishes) if len(wishes) < len(model.outputs.tensors) else None,
+        verbatim=_verbatim(model, inputs[0]),
     )
 
 
 _remembered_order = functools.lru_cache(maxsize=256)(_order)
+
+
+def _verbatim(model: Model, tensor: _Input) -> _Verbatim | None:
+    spec, size = model.inputs.tensors[tensor.name], tensor.parameters.binary_data_size
+    if not (model.inputs.bare and spec.shape and size) or tensor.datatype in _CONVERTED:
+        return None
+    dtype, shape = np.dtype(spec.dtype), tuple(tensor.shape[model.batched :])
+    if size != math.prod(tensor.shape) * dtype.itemsize:
+        return None
+    row = np.broadcast_to(dtype.type(), shape)
+    return _Verbatim(values.array_head(dtype.str, shape), row.nbytes, size, form_number(row))
 
 
 def _check_names(model: Model, what: str, side: Side, named: list[_Input] | list[_Output]) -> None:

@@ -31,6 +31,7 @@ from .statistics import Statistics
 THREAD_FROM_BYTES = 256 << 10
 MAX_INLINE_BATCH_BYTES = 32 << 20  # items that could make a larger batch go to a node's depot
 MAX_SENDS = 3
+MAX_ROWS_IN_FLIGHT = 1 << 20
 
 _HTTP_STATUS: dict[int, int] = {
     Status.TIMEOUT: 503,
@@ -63,7 +64,7 @@ class Inference:
         self.sessions = sessions
         self.courier = courier
         self.statistics = statistics
-        self.in_flight = 0
+        self.rows_in_flight = 0
         self._callers: dict[Connection, _Caller] = {}
         self._unsettled = trio.lowlevel.ParkingLot()
         hub.nursery.start_soon(self._settle_together)
@@ -78,9 +79,9 @@ class Inference:
         else:
             connection.reply_later(caller.begin_large, model, request)
 
-    def settle(self) -> None:
+    def settle(self, new_rows: int) -> None:
         """A lone request is planned at once. Under load, one pass serves many."""
-        if self.in_flight > 1:
+        if self.rows_in_flight > new_rows:
             self._unsettled.unpark()
         else:
             self.hub.settle()
@@ -113,16 +114,19 @@ class _Caller:
 
     def close(self) -> None:
         if self._flight is not None:
+            self._inference.rows_in_flight -= self._flight.awaited
             self._flight = None
-            self._inference.in_flight -= 1
         self._inference.sessions.remove_owner(self._owner)
 
     def _submit(self, flight: _Flight, items: list[events.Item]) -> None:
+        if self._inference.rows_in_flight + len(items) > MAX_ROWS_IN_FLIGHT:
+            text = f"The head holds its limit of {MAX_ROWS_IN_FLIGHT:,} unanswered rows. Try again."
+            raise HttpError(503, text)
         order = flight.order
         flight.awaited = len(items)
         flight.sends += 1
         self._flight = flight
-        self._inference.in_flight += 1
+        self._inference.rows_in_flight += len(items)
         self._hub.apply(
             events.Submitted(
                 self._owner,
@@ -134,7 +138,7 @@ class _Caller:
                 order.select,
             )
         )
-        self._inference.settle()
+        self._inference.settle(len(items))
 
     def _take(self, answers: Answers) -> None:
         """Runs among the scheduler's effects, so it must neither raise nor start an event."""
@@ -148,9 +152,9 @@ class _Caller:
                 where = f"Row {row}: " if len(flight.items) > 1 else ""
                 flight.failure = HttpError(_HTTP_STATUS.get(status, 500), f"{where}{cargo}")
         flight.awaited -= len(answers)
+        self._inference.rows_in_flight -= len(answers)
         if not flight.awaited:
             self._flight = None
-            self._inference.in_flight -= 1
             try:
                 self._conclude(flight)
             except Exception as error:

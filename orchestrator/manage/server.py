@@ -21,7 +21,8 @@ from .http import CONTINUE, HttpError, Parser, Request, Response
 
 log = logging.getLogger(__name__)
 
-JOIN_BELOW_BYTES = 64 << 10  # a larger response is written in pieces, which saves a copy
+JOIN_BELOW_BYTES = 64 << 10  # larger pieces of a response are written one by one, uncopied
+BODY_READ_BYTES = 1 << 20
 LINGER_S = 2.0
 
 _STATUS_OF: dict[type[Exception], int] = {
@@ -91,7 +92,8 @@ class Connection:
 
     async def serve(self) -> None:
         while True:
-            requests = self._parser.feed(await self.link.read_some(READ_BYTES))
+            most = BODY_READ_BYTES if self._parser.partial.size else READ_BYTES
+            requests = self._parser.feed(await self.link.read_some(most))
             while requests:
                 if self._current is not None or self.link.backlog:
                     await self._finish()
@@ -113,7 +115,7 @@ class Connection:
         head = response.head(length, request.keep_alive)
         if request.method == b"HEAD":
             self.link.write(head)
-        elif length < JOIN_BELOW_BYTES:
+        elif length < JOIN_BELOW_BYTES * len(body):
             self.link.write(head + b"".join(body))
         else:
             for piece in (head, *body):

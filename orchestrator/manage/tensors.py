@@ -75,7 +75,7 @@ def to_json(array: NDArray) -> list[Any]:
 def to_items(array: NDArray, batched: bool) -> list[Any]:
     """As a stage takes them: arrays or NumPy scalars; text alone, or in nested lists."""
     rows = array if batched else array[np.newaxis]
-    return rows.tolist() if array.dtype.hasobject else list(rows)  # type: ignore[no-any-return]
+    return rows.tolist() if array.dtype.hasobject else list(rows)
 
 
 def from_items(spec: TensorSpec, items: list[Any], batched: bool) -> NDArray:

@@ -71,7 +71,12 @@ const counted = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 function duration(seconds) {
   if (seconds == null) return "–";
-  const units = [[3600, "h"], [60, "min"], [1, "s"], [1e-3, "ms"], [1e-6, "µs"]];
+  if (seconds >= 60) {
+    const [big, small, size] = seconds >= 3600 ? ["h", "min", 60] : ["min", "s", 1];
+    const n = Math.round(seconds / size);
+    return `${Math.floor(n / 60)} ${big}${n % 60 ? ` ${n % 60} ${small}` : ""}`;
+  }
+  const units = [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]];
   const [size, unit] = units.find(([size]) => seconds >= size) ?? units.at(-1);
   return `${Number((seconds / size).toPrecision(3))} ${unit}`;
 }

@@ -1,0 +1,122 @@
+"""The parser on bytes, and the server on socket pairs with a mock clock."""
+
+import contextlib
+import gzip
+import socket
+import types
+
+import pytest
+import trio
+
+from orchestrator.manage import http
+from orchestrator.manage.http import HttpError, Parser, Request, json_response
+from orchestrator.manage.server import Limits, Server
+from orchestrator.workers.wire.link import Link
+
+POST = b"POST /x HTTP/1.1\r\n"
+
+
+def parse(*pieces, gate=lambda _: None):
+    parser = Parser(gate)
+    for piece in pieces:
+        if requests := parser.feed(piece):
+            return requests[0]
+    return None
+
+
+def refuse(_):
+    raise HttpError(401, "No.")
+
+
+def test_a_chunked_request_is_read_a_byte_at_a_time():
+    whole = POST + b"X-A: b\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n0\r\n\r\n"
+    request = parse(*(bytes([byte]) for byte in whole))
+    assert (request.target, request.headers[b"x-a"], request.body()) == (b"/x", b"b", b"abc")
+
+
+def test_an_offer_of_http2_is_declined_and_its_body_kept():
+    offer = b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 4\r\n\r\n"
+    assert parse(POST + offer + b"ab", b"cd").body() == b"abcd"
+
+
+@pytest.mark.parametrize(
+    ("status", "pieces"),
+    [
+        (400, [b"\x16\x03\x01 not http"]),
+        (400, [POST + b"Content-Length: 1\r\nContent-Length: 2\r\n\r\n"]),
+        (405, [b"CONNECT localhost:1 HTTP/1.1\r\n\r\n"]),
+        (413, [POST + b"Content-Length: %d\r\n\r\n" % (http.MAX_BODY_BYTES + 1)]),
+        (431, [POST + b"A: b\r\n" * 20_000 + b"\r\n"]),
+        (431, [POST + b"A: ", *[b"b" * 1000] * 70]),
+        (431, [b"GET /", *[b"a" * 1000] * 70]),
+        (431, [POST + b"Transfer-Encoding: chunked\r\n\r\n0\r\nA: ", *[b"b" * 1000] * 70]),
+    ],
+)
+def test_a_request_past_a_limit_is_refused_and_ends_the_connection(status, pieces):
+    request = parse(*pieces)
+    assert request.refusal.response.status == status and not request.keep_alive
+
+
+def test_a_chunked_or_compressed_body_has_the_same_limit(monkeypatch):
+    monkeypatch.setattr(http, "MAX_BODY_BYTES", 100)
+    chunks = [POST + b"Transfer-Encoding: chunked\r\n\r\n", *[b"1\r\na\r\n"] * 101]
+    assert parse(*chunks).refusal.response.status == 413
+    for data, text in ((gzip.compress(bytes(101)), "at most 100 bytes"), (b"\x1f", "cut short")):
+        with pytest.raises(HttpError, match=text):
+            Request(headers={b"content-encoding": b"gzip"}, pieces=[data]).body()
+
+
+def test_a_refused_request_keeps_none_of_its_body():
+    request = parse(POST + b"Content-Length: 3\r\n\r\nabc", gate=refuse)
+    assert (request.refusal.response.status, request.pieces) == (401, [])
+
+
+@pytest.fixture
+def dial(nursery):
+    """Connects to a server that echoes bodies, under small limits."""
+
+    def echo(_, request):
+        return json_response(request.body().decode())
+
+    def gate(request):
+        request.trusted = True
+        return echo
+
+    async def converse(sock):
+        with contextlib.suppress(ConnectionError):
+            await server.converse(types.SimpleNamespace(link=Link(sock), admit=lambda: None))
+
+    async def connect(data):
+        ours, theirs = socket.socketpair()
+        nursery.start_soon(converse, theirs)
+        stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+        await stream.send_all(data)
+        await trio.sleep(1)
+        return stream
+
+    server = Server(gate, nursery, Limits(connections=2, held_bytes=10))
+    return connect
+
+
+async def test_a_client_that_expects_100_continue_gets_it(dial, autojump_clock):
+    stream = await dial(POST + b"Expect: 100-continue\r\nContent-Length: 2\r\n\r\n")
+    assert await stream.receive_some() == http.CONTINUE
+    await stream.send_all(b"hi")
+    assert (await stream.receive_some()).endswith(b'"hi"')
+
+
+async def test_a_stalled_request_is_dropped_sooner_than_an_idle_connection(dial, autojump_clock):
+    idle, stalled = await dial(POST + b"\r\n"), await dial(POST + b"Content-Length: 2\r\n\r\na")
+    assert b"200 OK" in await idle.receive_some()
+    assert await stalled.receive_some() == b""
+    assert Limits().patience_s < trio.current_time() < Limits().idle_s
+    assert await idle.receive_some() == b""
+    assert trio.current_time() > Limits().idle_s
+
+
+async def test_connections_and_unanswered_bodies_are_bounded(dial, autojump_clock):
+    first, second = [await dial(POST + b"Content-Length: 9\r\n\r\n12345678") for _ in range(2)]
+    assert b"limit of 2 HTTP connections" in await (await dial(b"")).receive_some()
+    for stream, answer in ((second, b"limit of 10 bytes"), (first, b'"123456789"')):
+        await stream.send_all(b"9")
+        assert answer in await stream.receive_some()
