@@ -21,7 +21,7 @@ TWIN = 1.03  # offers this close in price share the launches
 SAFETY_BOOTS = 2.5  # kept in hand before a deadline: a late preemption costs one
 SAFETY_SHARE = 0.04  # of the time left, too
 LAST_BOOTS = 1.6  # with less than this in hand, no more spot nodes are started
-PATIENCE = 1.12  # on-demand nodes wait until the time left is this times what they would need
+PATIENCE = 1.08  # on-demand nodes wait until the time left is this times what they would need
 
 
 @attrs.frozen
@@ -42,6 +42,7 @@ class Buyer:
         self._review_at = -math.inf
         self._changes = -1
         self._judging = False
+        self._swapped = 0  # at the last verdict
         self._warned = False
         self.forecast: Rung | None = None
 
@@ -59,7 +60,7 @@ class Buyer:
             if rental.offer.machine in need.speeds:
                 self._ledger.leases[rental.name].trial = False
         awaiting = self._try_types(need, task, offers, held, now)
-        choices = self._held_choices(need, held, shares, now) + self._new_choices(need, offers)
+        choices = self._held_choices(need, held, shares, now) + self._new_choices(need, offers, now)
         if choices:
             wanted, kept, pressed = self._choose(need, task, choices, held, boot_s, now)
             missing = [c for c, n in wanted.counts.items() if not c.held for _ in range(n)]
@@ -124,6 +125,7 @@ class Buyer:
                 speed,
                 sum(self._ready_s(rental, now) for rental in group) / len(group),
                 need.places.get(offer.id, 1),
+                len(group),
                 tuple(rental.name for rental in sorted(group, key=lambda each: each.strikes)),
             )
             for (offer, speed, _), group in alike.items()
@@ -133,9 +135,10 @@ class Buyer:
         boot_s, waited_s = self._market.boot_s(rental.offer), now - rental.asked_at
         return 0.0 if rental.joined_at is not None else abs(boot_s - waited_s)
 
-    def _new_choices(self, need: Need, offers: Sequence[Offer]) -> list[Choice]:
+    def _new_choices(self, need: Need, offers: Sequence[Offer], now: float) -> list[Choice]:
+        market = self._market
         return [
-            Choice(offer, speed.cautious, self._market.boot_s(offer), need.places[offer.id])
+            Choice(offer, speed.cautious, market.boot_s(offer), need.places[offer.id], market.depth(offer, now))
             for offer in offers
             if (speed := need.speeds.get(offer.machine))
         ]
@@ -217,22 +220,25 @@ class Buyer:
         now: float,
     ) -> None:
         """Strike the nodes that no plan has a place for, and end those that are out."""
-        blocked = Counter(choice.offer.pool for choice in missing)
+        # A node is not given up for the mere chance of an offer that was lately sold out.
+        blocked = Counter(choice.offer.pool for choice in missing if choice.most > 1)
+        doubted = {choice.offer.pool for choice in missing if choice.most <= 1}
         for rental in self._rentals.all.values():
             blocked[rental.offer.pool] -= bool(rental.ending)
         wanted, kept = ({n for c, k in plan.counts.items() for n in c.held[:k]} for plan in plans)
         # Nobody knows that an offer has capacity until it is asked, so swaps start small.
-        arrived = sum(each.answered_at is not None and each.joined_at is None for each in held)
-        swaps = len(held) if pressed else 1 + arrived
+        swaps = len(held) if pressed else 1 + self._swapped
+        self._swapped = 0
         for rental in sorted(held, key=lambda each: -each.offer.price):
             pool = rental.offer.pool
             in_the_way = blocked[pool] > 0 and rental.name not in wanted
-            if not in_the_way and (rental.name in wanted or rental.name in kept):
+            if not in_the_way and (rental.name in wanted | kept or pool in doubted):
                 rental.strikes = max(0, rental.strikes - 1)
             elif self._may_strike(need, rental, now) and (in_the_way or not pressed):
                 rental.strikes += self._rules.strikes if pressed else 1
                 if rental.strikes >= self._rules.strikes and (swaps > 0 or not in_the_way):
                     swaps -= in_the_way
+                    self._swapped += in_the_way
                     blocked[pool] -= 1
                     self._dismiss(need, rental, now)
 

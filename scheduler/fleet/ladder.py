@@ -23,12 +23,13 @@ SAME_COST = 1.02
 
 @attrs.frozen(eq=False)
 class Choice:
-    """Nodes that are alike: some that we hold, or else any number of an offer."""
+    """Nodes that are alike: some that we hold, or else new ones of an offer."""
 
     offer: Offer
     speed: float
     ready_s: float  # until they work
     places: int = 1
+    most: float = math.inf
     held: tuple[str, ...] = ()
 
 
@@ -86,7 +87,7 @@ def climb(
     while True:
         best: tuple[float, float, Choice, Choice | None] | None = None
         for new in choices:
-            if new.held and counts.get(new, 0) == len(new.held):
+            if counts.get(new, 0) >= new.most:
                 continue
             pool = new.offer.pool
             fits = left[pool] > 0 and places < task.max_places
@@ -155,12 +156,11 @@ def _horizon_s(task: Task, choices: Sequence[Choice], room: Mapping[str, int]) -
 
 
 def _undominated(choices: Sequence[Choice]) -> list[Choice]:
-    """Without the offers that cost no less than a faster one of their pool."""
+    """Without the offers that cost no less than a faster and ample one of their pool."""
     kept, top = [], dict[str, float]()
     for choice in sorted(choices, key=lambda each: (each.offer.price, -each.speed)):
-        if choice.held:
+        if choice.held or choice.speed > top.get(choice.offer.pool, 0.0):
             kept.append(choice)
-        elif choice.speed > top.get(choice.offer.pool, 0.0):
-            top[choice.offer.pool] = choice.speed
-            kept.append(choice)
+            if choice.most == math.inf:
+                top[choice.offer.pool] = choice.speed
     return kept

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import attrs
@@ -12,6 +13,8 @@ from .specs import Need, Offer
 MAX_BOOT_FAILURES = 3
 FORGIVE_BOOTS_S = 300.0
 MAX_SHUN_S = 600.0
+RETRY_S = 120.0  # at most, before sold-out offers are asked again
+SCARCE_S = 1800.0  # how long an offer that was sold out is not counted on
 
 
 @attrs.define(eq=False)
@@ -22,6 +25,9 @@ class Pool:
     failures: int = 0  # boots in a row
     failed_at: float = -math.inf
     error: str = ""
+    # They come back together, so that the best of them gets the first try.
+    sold_out: set[str] = attrs.Factory(set)
+    retry_at: float = -math.inf
 
 
 class Market:
@@ -29,6 +35,8 @@ class Market:
         self.pools = {name: Pool(limit) for name, limit in max_nodes.items()}
         self.offers: dict[str, Offer] = {}
         self._shunned: dict[str, tuple[float, float]] = {}  # until when, and for how long
+        self._refused_at: dict[str, float] = {}
+        self._streaks: Counter[str] = Counter()  # launches since the last refusal
 
     def quote(self, pool: str, offers: Iterable[Offer]) -> None:
         self.pools[pool].offers = {offer.id: offer for offer in offers}
@@ -42,11 +50,23 @@ class Market:
         return [self.offers[id] for id in ids if id in self.offers]
 
     def available(self, ids: Iterable[str], now: float) -> list[Offer]:
-        return [
-            offer
-            for offer in self.among(ids)
-            if self._shunned.get(offer.id, (now,))[0] <= now and not self.broken(offer.pool, now)
-        ]
+        return [offer for offer in self.among(ids) if self._is_available(offer, now)]
+
+    def depth(self, offer: Offer, now: float) -> float:
+        """How many nodes of an offer a plan may count on. Each that comes earns trust."""
+        if now > self._refused_at.get(offer.id, -math.inf) + SCARCE_S:
+            return math.inf
+        return 1 + self._streaks[offer.id]
+
+    def delivered(self, offer: Offer) -> None:
+        self._streaks[offer.id] += 1
+
+    def sold_out(self, offer: Offer, now: float) -> None:
+        self._refused_at[offer.id], self._streaks[offer.id] = now, 0
+        pool = self.pools[offer.pool]
+        if pool.retry_at <= now:
+            pool.sold_out, pool.retry_at = set(), now + min(RETRY_S, max(2.0, self.boot_s(offer)))
+        pool.sold_out.add(offer.id)
 
     def best_value(self, need: Need) -> Offer | None:
         """The offer that does an item for least, whether or not it can be had at present."""
@@ -76,7 +96,20 @@ class Market:
             pool.failures += 1
             pool.failed_at, pool.error = now, error
 
+    def rejected(self, offer: Offer, error: str, now: float) -> None:
+        """The fault is this offer's. It counts against the pool only when no other is left."""
+        self._shunned[offer.id] = now + MAX_SHUN_S, MAX_SHUN_S
+        if not self.available(self.pools[offer.pool].offers or (), now):
+            self._shunned[offer.id] = now + 1.0, 1.0
+            self.failed(offer.pool, error, now)
+
     def forgive(self) -> None:
         """A new job deserves a new try: its user may have mended what failed."""
         for pool in self.pools.values():
             pool.failures = 0
+
+    def _is_available(self, offer: Offer, now: float) -> bool:
+        pool = self.pools[offer.pool]
+        if offer.id in pool.sold_out and now < pool.retry_at:
+            return False
+        return self._shunned.get(offer.id, (now,))[0] <= now and not self.broken(offer.pool, now)

@@ -113,15 +113,20 @@ class Rentals:
     def launched(self, name: str, now: float) -> None:
         if rental := self.all.get(name):
             rental.answered_at, rental.end_asked_at = now, None
+            self._market.delivered(rental.offer)
             self.changes += 1
 
-    def refused(self, name: str, now: float, error: str | None = None) -> None:
+    def refused(self, name: str, now: float, error: str | None = None, of_offer: bool = False) -> None:
         """Nothing was started: for want of capacity, or else because of `error`."""
         if rental := self.all.pop(name, None):
             del self._ledger.leases[name]
             self.changes += 1
-            self._market.shun(rental.offer, now)
-            if error is not None:
+            if error is None:
+                self._market.sold_out(rental.offer, now)
+            elif of_offer:
+                self._market.rejected(rental.offer, error, now)
+            else:
+                self._market.shun(rental.offer, now)
                 self._market.failed(rental.offer.pool, error, now)
 
     def unanswered(self, name: str, now: float, error: str) -> None:
@@ -185,7 +190,7 @@ class Rentals:
             self.orders.append(End(name, pool, rental.ending or "it is gone", rental.tag))
         if rental.ending is None and rental.joined_at is None:
             if sighting.state == "preempted":
-                self._market.shun(rental.offer, now)
+                self._market.sold_out(rental.offer, now)
             elif rental.doubtful:
                 last = self._market.pools[pool].error or "A launch was never answered."
                 self.boot_failed(rental, lease.sponsor, last, now)

@@ -112,7 +112,9 @@ class Supplier:
                     break
                 passing = isinstance(refusal, base.NoCapacity | base.Throttled)
                 log.log(logging.INFO if passing else logging.WARNING, "%s", refusal)
-                return rentals.refused(name, self._clock(), None if passing else str(refusal))
+                of_offer = isinstance(refusal, base.Unusable | base.OverQuota)
+                why = None if passing else str(refusal)
+                return rentals.refused(name, self._clock(), why, of_offer)
             except Error as error:
                 doubt = error
                 await trio.sleep(attempt * self._poll_s)
