@@ -21,6 +21,11 @@ Reader = Callable[[Any, str], Any]  # from a value, and what to call it in an er
 MICRO = 1_000_000
 SHORTEST_WALLTIME_S = 300
 TABLES = ("head", "fleet", "pool")
+_PASTED = {
+    "[\u2018\u2019\u201c\u201d]": " Use straight quotes.",
+    "[\u00a0\u202f]": " Replace its no-break spaces with plain ones.",
+    "(?m)^```": " Remove the lines that start with ```.",
+}
 
 
 def _key(read: Reader, default: Any = attrs.NOTHING) -> Any:
@@ -118,7 +123,7 @@ def _size(value: object, what: str) -> int:
 
 _name = _matching(
     r"[A-Za-z0-9]([A-Za-z0-9._-]{0,38}[A-Za-z0-9])?",
-    "up to 40 letters and digits, with any of . _ - between them",
+    "up to 40 ASCII letters and digits, with any of . _ - between them",
 )
 _variable = _matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of an environment variable")
 _host = _matching(r"[^\s/,-][^\s/,]*", "a host's name or address")
@@ -227,7 +232,8 @@ def read_config(path: Path) -> ClusterConfig:
 
 
 def parse_config(text: str) -> ClusterConfig:
-    tables = _parse_toml(text)
+    if not (tables := _parse_toml(text)):
+        raise ConfigError("It is empty. Add a [[pool]], or leave out --config.")
     for key in tables:
         if key not in TABLES:
             hint = suggestion(key, TABLES) or " Keys go under [head] or [[pool]]."
@@ -248,8 +254,8 @@ def _parse_toml(text: str) -> dict[str, Any]:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         # The line is not shown, since it may hold a secret.
-        hint = " Use straight quotes." if re.search("[\u2018\u2019\u201c\u201d]", text) else ""
-        raise ConfigError(f"This is not valid TOML: {error}.{hint}") from None
+        hints = "".join(hint for pasted, hint in _PASTED.items() if re.search(pasted, text))
+        raise ConfigError(f"This is not valid TOML: {error}.{hints}") from None
 
 
 def _pool(value: object, number: int) -> Pool:

@@ -88,7 +88,11 @@ class Market:
             Filters=[{"Name": "instance-type", "Values": list(self.types)}],
         )
         places = sorted((each["InstanceType"], each["Location"]) for each in found)
-        return [(kind, zone) for kind, zone in places if not self.subnets or zone in self.subnets]
+        places = [(kind, zone) for kind, zone in places if not self.subnets or zone in self.subnets]
+        if not places:
+            where = ", ".join(self.subnets) or self._pool.region
+            raise BootFailed(f"Pool {self._pool.name!r}: {where} has none of its instance types.")
+        return places
 
     def _offer(self, kind: str, zone: str, spot: bool, price: int, max_price: int) -> Offer:
         pool, described = self._pool, self.types[kind]

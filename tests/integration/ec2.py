@@ -91,6 +91,9 @@ class Ec2(Testbed):
         (instance,) = self.instances({"Name": "tag:Name", "Values": [name]})
         return instance
 
+    def rented(self):
+        return [each for each in self.instances() if each["State"]["Name"] != "terminated"]
+
     def preempt(self, name):
         """The next node to ask is given notice."""
         self.metadata.notices += 1

@@ -115,6 +115,9 @@ class Kubernetes(Testbed):
         listed = self.api.list(getattr(core_v1, kind))
         return {each.metadata.name: each.to_dict() for each in listed}
 
+    def rented(self):
+        return self.all("Pod") | self.all("Secret")
+
     def preempt(self, name):
         self.api.delete(Pod, name)
 

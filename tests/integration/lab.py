@@ -72,7 +72,10 @@ class Boxed:
 
 
 class Testbed(contextlib.ExitStack):
-    """A real source of machines. `keys` describe a pool of it, and `env` lets a head use it."""
+    """A real source of machines. `keys` describe a pool of it, and `env` lets a head use it.
+
+    Each kind can `start`, `preempt` a node, and say what is `rented` without asking our provider.
+    """
 
     __test__ = False
 

@@ -83,6 +83,9 @@ class Slurm(Testbed):
     def field(self, name, code):
         return self.ask("squeue", "-h", "-t", "all", "-n", name, "-o", code)
 
+    def rented(self):
+        return self.ask("squeue", "--noheader", "--partition=scavenge")
+
     def preempt(self, name):
         """Ask for the whole of its machine, from a partition that outranks it."""
         where = f"--nodelist={self.field(name, '%N')}"

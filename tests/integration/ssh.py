@@ -41,3 +41,12 @@ class Ssh(Testbed):
                 "IdentityAgent=none",
             ],
         }
+
+    def rented(self):
+        return list(self.folder.glob("cache/**/pid"))
+
+    def preempt(self, name):
+        """As when the host is shut down."""
+        for process in self.agents():
+            if f"--name={name}" in process.cmdline():
+                process.terminate()

@@ -171,3 +171,10 @@ def test_calls_that_hang_can_be_cancelled_and_hold_up_no_other(pool):
         assert trio.run(ask_while_many_hang)
     finally:
         release.set()
+
+
+def test_a_region_without_the_types_is_named(pool):
+    nodes = pool()
+    answer(nodes, "DescribeInstanceTypeOfferings", {"InstanceTypeOfferings": []})
+    with pytest.raises(base.BootFailed, match="us-east-1 has none of its instance types"):
+        nodes.offers()

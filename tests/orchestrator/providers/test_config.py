@@ -64,7 +64,7 @@ def local(**keys):
         (local() + "price = nan", "must be dollars"),
         (local(cpus=0), "`cpus` of pool 'p' must be a whole number of at least 1, not 0"),
         (local(env={"A B": "x"}), "must be the name of an environment variable, not 'A B'"),
-        (local(name="../up"), "`name` of pool '../up' must be up to 40 letters"),
+        (local(name="../up"), "`name` of pool '../up' must be up to 40 ASCII"),
         (local() + local(), "Two pools are named 'p'"),
         (pool_text(provider="slurn"), "Did you mean 'slurm'?"),
         (pool_text(provder="slurm"), "Did you mean 'provider'?"),
@@ -81,6 +81,9 @@ def local(**keys):
         ("[head]\nhots = 'a'", "[head] has no key 'hots'. Did you mean 'host'?"),
         ("[head]\nprice = 0,10", "line 2"),
         ("[head]\nhost = \u201ca\u201d", "Use straight quotes"),
+        ("[head]\nhost =\u00a0'a'", "no-break spaces"),
+        ("```toml\n[head]\n```", "Remove the lines"),
+        ("# nothing", "It is empty"),
     ],
 )
 def test_a_mistake_is_named(text, complaint):
