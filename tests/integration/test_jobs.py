@@ -4,16 +4,15 @@ import json
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.orchestrator.providers.support import pool_text
 from tests.support import alive, until
 
-pytestmark = [
-    pytest.mark.integration,
-    pytest.mark.parametrize("provider", ["ssh", "slurm", "kubernetes", "ec2"]),
-]
+pytestmark = pytest.mark.integration
+on_each_provider = pytest.mark.parametrize("provider", ["ssh", "slurm", "kubernetes", "ec2"])
 
 ITEMS = 60
 APP = """
@@ -74,6 +73,7 @@ def speaks_tls(address):
         return secure.version() == "TLSv1.3"
 
 
+@on_each_provider
 def test_a_job_survives_losing_its_node_and_leaves_none(cluster, bed, provider, tmp_path):
     head = cluster()
     assert speaks_tls(head.info["address"])
@@ -88,6 +88,7 @@ def test_a_job_survives_losing_its_node_and_leaves_none(cluster, bed, provider, 
     until(lambda: not bed.rented(), "the provider to hold no node")
 
 
+@on_each_provider
 def test_down_in_the_middle_of_a_job_leaves_nothing(cluster, bed, tmp_path):
     head = cluster()
     reach_the_middle(head, start_job(head, tmp_path), tmp_path)
@@ -97,8 +98,12 @@ def test_down_in_the_middle_of_a_job_leaves_nothing(cluster, bed, tmp_path):
     assert not bed.rented()
 
 
+@pytest.mark.parametrize("provider", ["ec2"])
 def test_a_renewed_node_ends_itself_once_the_head_is_gone(cluster, bed, tmp_path):
-    head = cluster(fleet='lease = "8s"\nboot_timeout = "40s"')
+    head = cluster(fleet='lease = "20s"\nboot_timeout = "20s"')
     reach_the_middle(head, start_job(head, tmp_path), tmp_path)
+    agent = next(each for each in bed.agents() if "join" in each.cmdline())
+    lease = Path(f"/proc/{agent.pid}/root{agent.environ()['ORCHESTRATOR_LEASE_FILE']}")
+    until(lambda: int(lease.read_text()) > 25, "a renewal")  # in seconds since power-on
     head.head.kill()
-    until(lambda: not bed.agents(), "the lease to run out", within_s=90)
+    until(lambda: not bed.rented(), "the instance to end itself")
