@@ -1,0 +1,33 @@
+"""Stage bodies, apart from their tests so that runners need not import pytest."""
+
+import os
+import time
+
+import numpy as np
+
+import orchestrator as orc
+
+
+def obey(order):
+    """Leave a mark, wait for a file, or sleep, as the item says; and echo it."""
+    if isinstance(order, dict):
+        if "mark" in order:
+            with open(order["mark"], "a") as marks:
+                marks.write(f"{order.get('id')} {os.getpid()}\n")
+        while "gate" in order and not os.path.exists(order["gate"]):
+            time.sleep(0.005)
+        time.sleep(order.get("sleep", 0))
+    return order
+
+
+def obey_all(orders):
+    return [obey(order) for order in orders]
+
+
+def describe(batch):
+    """Tell each item what its batch looked like."""
+    if isinstance(batch, orc.Ragged):
+        return [("ragged", batch.values.tolist())] * len(batch)
+    if isinstance(batch, np.ndarray):
+        return [(batch.dtype.name, batch.shape)] * len(batch)
+    return [("list", len(batch))] * len(batch)
