@@ -18,6 +18,7 @@ GPU_PAIRS = 1 << 26  # rough distances held at a time
 CPU_PAIRS = 1 << 21
 CPU_LEAST_QUERIES = 32  # with fewer, the product waits for memory
 SETTLED_VALUES = 1 << 18
+GROUPS = 256
 
 
 class CudaSearch:
@@ -87,13 +88,13 @@ class NumpySearch:
         padded = np.ones((len(queries), self._terms.shape[1]), queries.dtype)
         padded[:, :-1] = moved
         lower = padded @ self._terms.T  # leaves out the query's own square
-        likely = lower.argmin(axis=1) if k == 1 else lower.argpartition(k - 1, axis=1)[:, :k]
+        likely = _least(lower, k)
         squares = self._squares(queries, np.arange(len(queries)).repeat(k), likely.ravel())
         reach = squares.reshape(-1, k).max(axis=1) * self._scale * self._scale
         limit = reach * (1 + self._error) - (1 - self._error) * own_squares
         limit += 4 * padded.shape[1] * np.finfo(queries.dtype).tiny
         ruled_out = lower > limit.astype(queries.dtype)[:, None]
-        ruled_out[np.arange(len(queries))[:, None], likely.reshape(-1, k)] = False
+        ruled_out[np.arange(len(queries))[:, None], likely] = False
         return np.divmod(np.flatnonzero(~ruled_out), len(self._points))
 
     def _moved(self, vectors: Array) -> tuple[Array, Array]:
@@ -108,6 +109,17 @@ class NumpySearch:
             gaps = np.subtract(queries[rows[pairs]], self._points[columns[pairs]], dtype=np.float64)
             squares[pairs] = np.square(gaps, out=gaps).sum(axis=1)
         return squares
+
+
+def _least(matrix: Array, k: int) -> Array:
+    """For each row, k columns that are about its least, for far less than partitioning it."""
+    if k == 1:
+        return matrix.argmin(axis=1, keepdims=True)
+    depth = max(1, matrix.shape[1] // max(GROUPS, 4 * k))
+    groups = matrix.shape[1] // depth
+    folded = matrix[:, : depth * groups].reshape(len(matrix), depth, groups)
+    best = folded.min(axis=1).argpartition(k - 1, axis=1)[:, :k]
+    return folded[np.arange(len(matrix))[:, None], :, best].argmin(axis=2) * groups + best
 
 
 def _rounding(points: Array) -> float:
