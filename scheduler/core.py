@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from . import events, gangs
+from . import events, gangs, loans
 from .catalog import Catalog
 from .deployments import Deployments
 from .dispatch import Dispatch
@@ -27,6 +27,7 @@ class Scheduler:
         self._placement = Placement(world, catalog, executions, self._dispatch)
         self._deployments = Deployments(world, catalog, self._placement)
         self.gangs = gangs.Gangs(world, executions)
+        self._loans = loans.Loans(world, executions)
         lifecycle = Lifecycle(world, executions, self._placement, self._deployments)
         self._handlers: dict[type[events.Event], Callable[[Any], object]] = {
             events.NodeJoined: lifecycle.join,
@@ -47,6 +48,9 @@ class Scheduler:
             events.JobHeld: jobs.hold,
             events.RowsLost: jobs.redo,
             events.JobEnded: jobs.end,
+            loans.LoanWanted: self._loans.lend,
+            loans.LoanAbandoned: self._loans.abandon,
+            loans.LoanUsed: self._loans.count,
             gangs.GangAsked: self.gangs.ask,
             gangs.RankEnded: self.gangs.end_rank,
             gangs.GangEnded: self.gangs.end,
@@ -71,6 +75,7 @@ class Scheduler:
             self._dispatch.plan()
             self._placement.plan()
             if not (world.dirty_nodes or world.dirty_stages):
+                self._loans.plan()
                 return world.take_effects()
 
     def next_deadline(self) -> float | None:

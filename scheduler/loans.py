@@ -55,7 +55,9 @@ class Loans:
         stage = self._stage(event.target)
         # A rate, a wait for a batch and a global resource all need the head to see each call.
         if stage is None or stage.spec.rate is not None or stage.spec.batching.wait_s:
-            return
+            return None
+        if any(lane.spec.device != "cpu" for lane in stage.lanes):
+            return None
         for seat in (seat for parked in stage.parked for seat in parked):
             instance = seat.idle[-1]
             fits = all(account.free >= count for account, count in seat.demand)

@@ -78,8 +78,7 @@ class Cluster:
         """
         session = self._session
         route = session.known_route(stage) or session.route(stage)
-        terms = terms_of(timeout, priority, select, affinity)
-        return session.result(session.start(route, item, terms, None))
+        return session.call(route, item, terms_of(timeout, priority, select, affinity))
 
     def submit(
         self,

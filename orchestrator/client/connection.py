@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.workers.errors import BY_NAME, AuthError, ClusterLost, ConfigError, Error
+from orchestrator.workers.errors import BY_NAME, AuthError, ClusterLost, ConfigError, Error, Timeout
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.channel import Channel, dial
 from orchestrator.workers.wire.endpoint import Endpoint
@@ -74,14 +75,23 @@ class Connection:
             self._changed.notify_all()
         self.follow_up()
 
-    def ask(self, command: object) -> Any:
+    def tell(self, command: object) -> None:
+        """Send a command whose reply is of no interest."""
+        with self.lock:
+            del self.core.questions[self.core.ask(command)[0]]
+        self.flush()
+
+    def ask(self, command: object, within_s: float = math.inf) -> Any:
+        deadline = time.monotonic() + within_s
         with self.lock:
             number, question = self.core.ask(command)
         try:
-            self.wait(lambda: question.reply is not None)
+            self.wait(lambda: question.reply is not None or time.monotonic() > deadline)
         finally:
             with self.lock:
                 self.core.questions.pop(number, None)
+        if question.reply is None and self.core.ended is None:
+            raise Timeout(f"The head did not answer within {within_s:g} s.")
         if question.reply is None:
             raise self.end_error()
         if (failure := question.reply.failure) is not None:

@@ -31,6 +31,7 @@ from orchestrator.workers.wire import commands
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.endpoint import Endpoint
 
+from .borrowing import NOT_RUN, Borrower
 from .connection import Connection
 from .core import MAX_SENDS, Call, Core, Route, Terms
 
@@ -78,7 +79,11 @@ class Session:
         self._known: dict[Any, tuple[Route, list[Shipment]]] = {}  # by the user's own object
         self._has_shipped = False
         self.connection = Connection(endpoint, name, patience_s, self.core, self._place_soon)
-        self.ask = self.connection.ask
+        self._borrower = Borrower(self.connection, self._pool)
+
+    def ask(self, command: object) -> Any:
+        self._borrower.give_back()
+        return self.connection.ask(command)
 
     def close(self) -> None:
         if self._has_shipped and self.core.connected:
@@ -121,14 +126,30 @@ class Session:
             self._known[work] = route, shipments
         return route
 
+    def call(self, route: Route, value: object, terms: Terms) -> Any:
+        encoded = values.encode(value)
+        result = self._borrower.call(route, encoded, terms)
+        if result is NOT_RUN:
+            return self.result(self._start(route, encoded, form_number(value), terms, None))
+        return result
+
     def start(
         self, route: Route, value: object, terms: Terms, on_done: Callable[[Call], object] | None
     ) -> Call:
         """Capture a value and queue its call. This never waits."""
-        encoded = values.encode(value)
+        return self._start(route, values.encode(value), form_number(value), terms, on_done)
+
+    def _start(
+        self,
+        route: Route,
+        encoded: values.Encoded,
+        form: int,
+        terms: Terms,
+        on_done: Callable[[Call], object] | None,
+    ) -> Call:
         small = encoded.size < INLINE_BYTES
         payload = encoded.to_bytes() if small else None
-        call = self.core.new_call(route, terms, payload, encoded.size, form_number(value))
+        call = self.core.new_call(route, terms, payload, encoded.size, form)
         call.on_done = on_done
         if not small:
             self._snapshot(call, encoded)

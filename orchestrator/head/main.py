@@ -38,6 +38,7 @@ from .fleet.settings import read_cluster
 from .groups import Groups
 from .hub import Hub, until
 from .jobs import Jobs
+from .loans import Loans
 from .logs import Logs
 from .membership import Membership
 from .nodes import Nodes
@@ -82,6 +83,7 @@ class Head:
         )
         Federation(hub, self.sessions, self.bulk, self.logs, self.courier)
         Groups(hub, self.nodes, self.sessions, self.logs, self.advertise)
+        Loans(hub, self.nodes, self.runners, self.sessions)
         Profiler(hub, self.nodes, self.runners)
         FanIn(hub, self.sessions)
         self.fleet = None

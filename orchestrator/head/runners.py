@@ -12,6 +12,7 @@ from orchestrator.scheduler import effects, events
 from orchestrator.scheduler.specs import StageSpec
 from orchestrator.scheduler.state import Execution, Instance
 from orchestrator.workers.definition import Definition
+from orchestrator.workers.direct import Lent
 from orchestrator.workers.errors import Error
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.frames import MAX_BATCH_BYTES, ProtocolError
@@ -46,12 +47,13 @@ class Runners:
         self._links: dict[int, Link] = {}
         self.tracing = False
         self.on_report: list[Callable[[Execution, m.Report], None]] = []
+        self.on_lent: Callable[[Lent], None] = lambda _: None
         self.job_inputs: dict[str, tuple[bytes, bool]] = {}  # encoded source; output is a folder
         hub.openings[m.AttachRunner] = ({Grant.JOIN}, self._serve)
         hub.effects[effects.StartInstance] = self._start
         hub.effects[effects.StopInstance] = lambda e: nodes.post(e.node, m.StopRunner(e.instance))
         hub.effects[effects.Execute] = self._execute
-        hub.effects[effects.Recall] = lambda e: self._post(e.instance, m.TakeBack(e.execution))
+        hub.effects[effects.Recall] = lambda e: self.post(e.instance, m.TakeBack(e.execution))
         nodes.handlers[m.RunnerEnded] = self._on_ended
         nodes.on_left.append(self._on_node_left)
 
@@ -59,7 +61,7 @@ class Runners:
         order = m.StartRunner(effect.instance, definition_of(effect.stage), effect.gpu)
         self._nodes.post(effect.node, order)
 
-    def _post(self, instance: int, message: object) -> None:
+    def post(self, instance: int, message: object) -> None:
         if link := self._links.get(instance):
             self._hub.post(link, message)
 
@@ -71,7 +73,7 @@ class Runners:
             selects = None
             if any([call.select is not None for call in calls]):
                 selects = [None if call.leg.next else call.select for call in calls]
-            return self._post(execution.instance.id, m.RunCalls(execution.id, values, selects))
+            return self.post(execution.instance.id, m.RunCalls(execution.id, values, selects))
         assert leg.job is not None
         source, to_files = self.job_inputs[leg.job.id]
         spans = [
@@ -86,7 +88,7 @@ class Runners:
             to_files=to_files and leg.next is None,
             traced=self.tracing,
         )
-        return self._post(execution.instance.id, chunk)
+        return self.post(execution.instance.id, chunk)
 
     async def _serve(self, link: Link, opening: m.AttachRunner, _: Grant) -> None:
         hub, number = self._hub, opening.instance
@@ -100,12 +102,14 @@ class Runners:
             raise Error("This runner is no longer wanted.")
         self._links[number] = link
         link.send(m.Ok())
-        link.stream((m.Loaded, m.Report), MAX_BATCH_BYTES)
+        link.stream((m.Loaded, m.Report, Lent), MAX_BATCH_BYTES)
         try:
             while True:
                 for message in await link.receive():
                     if type(message) is m.Report:
                         self._on_report(instance, message)
+                    elif type(message) is Lent:
+                        self.on_lent(message)
                     elif message.error is None:
                         hub.apply(events.InstanceLoaded(number))
                     else:
