@@ -138,7 +138,13 @@ class Buyer:
     def _new_choices(self, need: Need, offers: Sequence[Offer], now: float) -> list[Choice]:
         market = self._market
         return [
-            Choice(offer, speed.cautious, market.boot_s(offer), need.places[offer.id], market.depth(offer, now))
+            Choice(
+                offer,
+                speed.cautious,
+                market.boot_s(offer),
+                need.places[offer.id],
+                market.depth(offer, now),
+            )
             for offer in offers
             if (speed := need.speeds.get(offer.machine))
         ]

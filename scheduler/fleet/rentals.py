@@ -116,7 +116,9 @@ class Rentals:
             self._market.delivered(rental.offer)
             self.changes += 1
 
-    def refused(self, name: str, now: float, error: str | None = None, of_offer: bool = False) -> None:
+    def refused(
+        self, name: str, now: float, error: str | None = None, of_offer: bool = False
+    ) -> None:
         """Nothing was started: for want of capacity, or else because of `error`."""
         if rental := self.all.pop(name, None):
             del self._ledger.leases[name]
