@@ -20,6 +20,7 @@ LEMON = 0.7  # a node under this part of its type's speed is judged by its own
 TWIN = 1.03  # offers this close in price share the launches
 SAFETY_BOOTS = 2.5  # kept in hand before a deadline: a late preemption costs one
 SAFETY_SHARE = 0.04  # of the time left, too
+SPARE_SHARE = 0.02  # of a budget, which is never spent on speed alone
 LAST_BOOTS = 1.6  # with less than this in hand, no more spot nodes are started
 PATIENCE = 1.08  # on-demand nodes wait until the time left is this times what they would need
 
@@ -159,10 +160,7 @@ class Buyer:
         now: float,
     ) -> tuple[Rung, Rung, bool]:
         """The fleet to have, a larger one that is tolerated, and whether time presses."""
-        account = self._ledger.accounts[need.account]
-        money = math.inf if account.cap is None else account.cap - account.spent
-        # The ladder counts today's prices, and the ledger the most that they could be.
-        money /= max(c.offer.max_price / c.offer.price if c.offer.price else 1.0 for c in choices)
+        money = self._money(need, choices)
         room = Counter({name: pool.max_nodes for name, pool in self._market.pools.items()})
         planned = {name for choice in choices for name in choice.held}
         for rental in self._rentals.all.values():
@@ -179,6 +177,17 @@ class Buyer:
             self._warn_if_late(need, wanted, rungs.allowed, left_s)
         pressed = not rungs.waiting and wanted.seconds > left_s - LAST_BOOTS * boot_s
         return wanted, ladder.in_time(rungs.allowed, money, 0.97 * within_s - boot_s), pressed
+
+    def _money(self, need: Need, choices: Sequence[Choice]) -> float:
+        """What a plan may cost. One that used every cent would pause just short of its end."""
+        account = self._ledger.accounts[need.account]
+        if account.cap is None:
+            return math.inf
+        cap = account.cap if need.deadline is None else max(account.cap, account.ceiling or 0)
+        last_lease = max(self._leases.least_cost(choice.offer) for choice in choices)
+        # The ladder counts today's prices, and the ledger the most that they could be.
+        markup = max(c.offer.max_price / c.offer.price if c.offer.price else 1.0 for c in choices)
+        return max(0.0, cap * (1 - SPARE_SHARE) - account.spent - last_lease) / markup
 
     def _spot_is_best(self, need: Need) -> bool:
         best = self._market.best_value(need)
@@ -282,7 +291,7 @@ def _rungs_by(
     def climb(among: Sequence[Choice]) -> list[Rung]:
         return ladder.climb(task, among, room, max(left_s, 2 * boot_s))
 
-    on_demand = [choice for choice in choices if not (choice.held or choice.offer.spot)]
+    on_demand = [c for c in choices if not (c.held or c.offer.spot) and room[c.offer.pool] > 0]
     if on_demand:
         thrifty = min(on_demand, key=lambda choice: choice.offer.price / choice.speed)
         rescue = ladder.appraise(task, {thrifty: room[thrifty.offer.pool]})

@@ -68,7 +68,7 @@ def appraise(task: Task, counts: Mapping[Choice, int], margin: float = 0.0) -> R
         billed_s = seconds if choice.held else max(seconds, choice.offer.min_billed_s)
         cost += count * choice.offer.price * billed_s
     rented_items = task.items - task.base_speed * seconds
-    if not counts or rented_items <= 0:
+    if not speed or rented_items <= 0:
         return Rung(dict(counts), seconds, cost / 3600)
     steady = (rate + task.head_price) / speed / 3600
     return Rung(dict(counts), seconds, cost / 3600, cost / 3600 / rented_items, margin, steady)
@@ -119,16 +119,17 @@ def best_value(rungs: Sequence[Rung], money: float) -> Rung:
     for rung in rungs[rungs.index(thrifty) :]:
         if rung.margin > limit:
             break
-        if rung.unit_cost <= WORTH_BOOTING * thrifty.unit_cost and rung.cost <= money:
+        if rung.unit_cost <= WORTH_BOOTING * thrifty.unit_cost:
             good.append(rung)
-    return min(good, key=lambda rung: rung.seconds)
+    return fastest(good, money)
 
 
 def fastest(rungs: Sequence[Rung], money: float) -> Rung:
-    """The fastest fleet that the money pays for. Failing any, the one that gets furthest."""
+    """The fastest fleet that the money pays for. Failing any, of those that get furthest."""
     affordable = [rung for rung in rungs if rung.cost <= money and rung.seconds < math.inf]
     if not affordable:
-        return min(rungs, key=lambda rung: rung.unit_cost)
+        limit = SAME_COST * min(rung.unit_cost for rung in rungs)
+        affordable = [rung for rung in rungs if rung.unit_cost <= limit]
     return min(affordable, key=lambda rung: (rung.seconds, rung.cost))
 
 
