@@ -221,7 +221,7 @@ class _Caller:
             with contextlib.suppress(OSError, Error):
                 put = self._inference.courier.put
                 node = random.choice(self._depots(order) or list(world.nodes))
-                ref = await trio.to_thread.run_sync(put, node, f"http {self._owner}", item)
+                ref = await trio.to_thread.run_sync(put, node, f"client {self._owner}", item)
                 return self._hub.blobs.hold(ref)
         raise HttpError(503, "No node could take this request's large values.")
 
