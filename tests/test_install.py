@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
+SOURCES = ("orchestrator", "scheduler", "workers")
 APP = """
 import orchestrator as orc
 import scheduler, workers
@@ -35,13 +36,16 @@ def test_run_works_when_installed_beside_the_users_own_scheduler_and_workers(tmp
         run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
         run(sys.executable, "-m", "build", "--outdir", "dist", "clone", cwd=tmp_path)
         (requirement,) = tmp_path.glob("dist/*.whl")
-    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    run("env/bin/pip", "install", "--quiet", requirement, cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
+    pip = (sys.executable, "-m", "pip", "--python", "env/bin/python")
+    run(*pip, "install", "--quiet", "--no-compile", requirement, cwd=tmp_path)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     assert not [
         name for name in ("scheduler", "workers", "tests", "bench") if (site / name).exists()
     ]
-    assert list(site.glob("orchestrator/workers/kernels/*.cu"))
+    tracked = run("git", "ls-tree", "-r", "--name-only", "HEAD", *SOURCES, cwd=ROOT).split()
+    installed = (site / "orchestrator" / name.removeprefix("orchestrator/") for name in tracked)
+    assert not [path for path in installed if not path.exists()]
 
     (tmp_path / "app.py").write_text(APP)
     (tmp_path / "scheduler.py").write_text("MINE = 10\n")

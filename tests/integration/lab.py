@@ -12,10 +12,19 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support import until
 
 CLONE_NEWNET = 0x40000000
+PROVIDERS = ("ssh", "slurm", "kubernetes", "ec2")
+
+
+def on(*providers):
+    """Run a test on each provider's testbed, in the one process that has started it."""
+    marks = {name: [pytest.mark.integration, pytest.mark.xdist_group(name)] for name in providers}
+    cases = [pytest.param(name, marks=marks[name]) for name in providers]
+    return pytest.mark.parametrize("provider", cases)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,9 @@ import trio.testing
 from orchestrator.providers import base
 from tests.support import alive, until
 
-pytestmark = [pytest.mark.integration, pytest.mark.parametrize("provider", ["ec2"])]
+from .lab import on
+
+pytestmark = on("ec2")
 
 HANG = "sleep 600"
 

@@ -11,8 +11,7 @@ import pytest
 from tests.orchestrator.providers.support import pool_text
 from tests.support import alive, until
 
-pytestmark = pytest.mark.integration
-on_each_provider = pytest.mark.parametrize("provider", ["ssh", "slurm", "kubernetes", "ec2"])
+from .lab import PROVIDERS, on
 
 ITEMS = 60
 APP = """
@@ -73,7 +72,7 @@ def speaks_tls(address):
         return secure.version() == "TLSv1.3"
 
 
-@on_each_provider
+@on(*PROVIDERS)
 def test_a_job_survives_losing_its_node_and_leaves_none(cluster, bed, provider, tmp_path):
     head = cluster()
     assert speaks_tls(head.info["address"])
@@ -88,7 +87,7 @@ def test_a_job_survives_losing_its_node_and_leaves_none(cluster, bed, provider, 
     until(lambda: not bed.rented(), "the provider to hold no node")
 
 
-@on_each_provider
+@on(*PROVIDERS)
 def test_down_in_the_middle_of_a_job_leaves_nothing(cluster, bed, tmp_path):
     head = cluster()
     reach_the_middle(head, start_job(head, tmp_path), tmp_path)
@@ -98,7 +97,7 @@ def test_down_in_the_middle_of_a_job_leaves_nothing(cluster, bed, tmp_path):
     assert not bed.rented()
 
 
-@pytest.mark.parametrize("provider", ["ec2"])
+@on("ec2")
 def test_a_renewed_node_ends_itself_once_the_head_is_gone(cluster, bed, tmp_path):
     head = cluster(fleet='lease = "20s"\nboot_timeout = "20s"')
     reach_the_middle(head, start_job(head, tmp_path), tmp_path)

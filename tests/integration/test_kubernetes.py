@@ -6,7 +6,9 @@ import pytest
 from orchestrator.providers.base import BootFailed
 from tests.orchestrator.providers.support import TOKEN
 
-pytestmark = [pytest.mark.integration, pytest.mark.parametrize("provider", ["kubernetes"])]
+from .lab import on
+
+pytestmark = on("kubernetes")
 
 
 def test_a_pod_requests_the_pools_resources_and_holds_no_secret(pool, bed, name, monkeypatch):

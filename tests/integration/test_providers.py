@@ -3,15 +3,13 @@
 import contextlib
 
 import psutil
-import pytest
 
 import orchestrator as orc
 from tests.support import alive, until
 
-pytestmark = [
-    pytest.mark.integration,
-    pytest.mark.parametrize("provider", ["ssh", "slurm", "kubernetes", "ec2"]),
-]
+from .lab import PROVIDERS, on
+
+pytestmark = on(*PROVIDERS)
 
 
 def gone(nodes, name):

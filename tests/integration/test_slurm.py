@@ -3,7 +3,9 @@ import pytest
 from orchestrator.providers.base import BootFailed
 from tests.support import alive, until
 
-pytestmark = [pytest.mark.integration, pytest.mark.parametrize("provider", ["slurm"])]
+from .lab import on
+
+pytestmark = on("slurm")
 
 
 def drained(head, name):

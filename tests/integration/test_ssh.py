@@ -7,7 +7,9 @@ import trio
 from orchestrator.providers import ssh
 from orchestrator.providers.base import BootFailed, NoCapacity
 
-pytestmark = [pytest.mark.integration, pytest.mark.parametrize("provider", ["ssh"])]
+from .lab import on
+
+pytestmark = on("ssh")
 
 HANG = "sleep 600"
 

@@ -1,6 +1,0 @@
-SEEDS ?= 0 2000
-
-.PHONY: simulate
-
-simulate: $(VENV)/.test
-	$(BIN)/python -m tests.scheduler.simulator $(SEEDS)
