@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -22,9 +21,9 @@ from orchestrator.scheduler.specs import Capacity, NodeSpec
 
 from . import lease, machine
 from .artifacts import Artifacts
-from .blobs import Pool, allow_many_descriptors, host_key
+from .blobs import allow_many_descriptors, host_key
 from .courier import Courier
-from .depot import Door, serve_depot
+from .depot import Depot, Door, Tenants
 from .errors import ClusterLost, ConfigError, Error
 from .gpus import find_gpus
 from .processes import Family
@@ -69,8 +68,7 @@ class Agent:
             capacities=config.capacities,
         )
         self._incarnation = secrets.token_hex(16)
-        self._pool = Pool(self._spec.name)
-        self._serve_depot = functools.partial(serve_depot, self._pool, self._spec.memory)
+        self._depot = Depot(self._spec.name, self._spec.memory)
         self._artifacts = Artifacts(family.scratch / "artifacts", durable=False)
         self._link: Link | None = None
         self._leaving = False
@@ -142,7 +140,7 @@ class Agent:
         self._link, courier = link, Courier(self._config.head)
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(door.serve, self._serve_depot)
+                nursery.start_soon(door.serve, self._depot)
                 handlers = self._handlers(link, joined, nursery, courier)
                 farewell = await _obey(link, joined.silence_s, handlers)
                 link.close()  # first, so that the runners' ends are not reported as crashes
@@ -152,7 +150,7 @@ class Agent:
             self._link = None
             link.close()
             courier.close()
-            self._pool.clear()
+            self._depot.pool.clear()
 
     def _handlers(
         self, link: Link, joined: m.Joined, nursery: trio.Nursery, courier: Courier
@@ -166,17 +164,23 @@ class Agent:
             artifacts=self._artifacts,
             courier=courier,
             gpus=self._gpus,
-            serve_depot=self._serve_depot,
+            serve_depot=self._depot.serve,
         )
+
+        def on_beat(beat: m.Beat) -> None:
+            if tenants := self._depot.tenants():
+                link.post(Tenants(tenants))
+            link.send(m.Beat(beat.head_clock, time.monotonic()))
+
         return {
             **Ranks(link, self._spec.name, nursery, self._family, self._gpus).handlers(),
-            m.Beat: lambda beat: link.send(m.Beat(beat.head_clock, time.monotonic())),
+            m.Beat: on_beat,
             lease.Renew: lease.renew,
             m.StartRunner: runners.start,
             m.StopRunner: runners.stop,
             m.FlushOutput: runners.flush,
-            m.Release: lambda order: self._pool.release(*order.blobs),
-            m.Sweep: lambda order: self._pool.sweep(order.owner, set(order.keep)),
+            m.Release: lambda order: self._depot.pool.release(*order.blobs),
+            m.Sweep: lambda order: self._depot.sweep(order.owner, set(order.keep)),
             m.DialBack: lambda order: nursery.start_soon(self._dial_back, order.tunnel),
         }
 
@@ -190,7 +194,7 @@ class Agent:
 
         with contextlib.suppress(OSError, Error):
             channel = await trio.to_thread.run_sync(connect, abandon_on_cancel=True)
-            Link.take_over(channel).hand_to_thread(self._serve_depot)
+            Link.take_over(channel).hand_to_thread(self._depot.serve)
 
 
 async def _obey(

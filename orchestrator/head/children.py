@@ -45,7 +45,7 @@ class Children:
             try:
                 await self.run("orchestrator.workers.agent", config)
                 return
-            except Error as error:
+            except (Error, OSError) as error:
                 if config.name not in self._hub.world.members.by_name:
                     raise Error(f"Worker {config.name} could not start: {error}") from None
                 log.warning("Worker %s ended, and is started again: %s", config.name, error)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import trio
 
@@ -22,10 +21,8 @@ from orchestrator.workers.wire.link import Link
 
 from .blobs import Blobs
 from .config import HeadConfig
+from .tasks import Tasks
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 Opening = Callable[[Link, Any, Grant], Awaitable[None]]
 
 
@@ -37,7 +34,8 @@ class Hub:
         self.folder = folder
         self.store = store
         self.epoch = epoch  # counts the heads that have run on this state
-        self.nursery = nursery
+        self.tasks = Tasks(nursery)
+        self.nursery = cast(trio.Nursery, self.tasks)
         self.scheduler = Scheduler(config.settings)
         self.world = self.scheduler.world  # for reading only: changes go through `apply`
         self.artifacts = Artifacts(folder / "artifacts", durable=not config.private)
@@ -67,8 +65,7 @@ class Hub:
         except Refused as refusal:
             kind = ConfigError if isinstance(refusal, Conflict) else Unschedulable
             raise kind(str(refusal)) from None
-        for effect in effects:
-            self.effects[type(effect)](effect)
+        self._carry_out(effects)
 
     def post(self, link: Link, message: object) -> None:
         """Send a message with the others of this pass."""
@@ -77,10 +74,12 @@ class Hub:
 
     def settle(self) -> None:
         """One planning pass, then one write to each connection that has something coming."""
-        for effect in self.scheduler.plan(trio.current_time()):
-            self.effects[type(effect)](effect)
-        for chore in self.after_planning:
-            chore()
+        try:
+            self._carry_out(self.scheduler.plan(trio.current_time()))
+            for chore in self.after_planning:
+                chore()
+        except Exception as error:  # no fault of the connection that happened to set off the pass
+            self.tasks.report(error)
         for link in self._unflushed:
             link.flush()
         self._unflushed.clear()
@@ -123,6 +122,13 @@ class Hub:
                 else "The call token only allows calls to deployed names."
             )
         await serve(link, opening, grant)
+
+    def _carry_out(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            try:
+                self.effects[type(effect)](effect)
+            except Exception as error:  # the rest are other people's work
+                self.tasks.report(error)
 
 
 async def until(condition: Callable[[], object], within_s: float = math.inf) -> None:

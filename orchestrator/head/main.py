@@ -32,6 +32,7 @@ from .children import Children
 from .config import HeadConfig, Ready, Serve
 from .credentials import Credentials, publish
 from .deployments import Deployments
+from .depots import Depots
 from .fan_in import FanIn
 from .federation import Federation
 from .fleet.settings import read_cluster
@@ -46,8 +47,6 @@ from .profiler import Profiler
 from .runners import Runners
 from .sessions import Sessions
 from .status import Status
-
-log = logging.getLogger(__name__)
 
 
 class Head:
@@ -84,6 +83,7 @@ class Head:
         Federation(hub, self.sessions, self.bulk, self.logs, self.courier)
         Groups(hub, self.nodes, self.sessions, self.logs, self.advertise)
         Loans(hub, self.nodes, self.runners, self.sessions)
+        Depots(self.nodes, self.sessions)
         Profiler(hub, self.nodes, self.runners)
         FanIn(hub, self.sessions)
         self.fleet = None
@@ -107,18 +107,19 @@ class Head:
         token, identity = self.credentials.tokens[grant], self.credentials.identity
         return Endpoint(ports.reachable(self.host), self.port, token, identity)
 
-    async def start(self, announce: Callable[[Ready], None]) -> None:
+    async def start(self, vital: trio.Nursery, announce: Callable[[Ready], None]) -> None:
+        """A task in `vital` ends the head if it fails."""
         hub, config = self.hub, self.hub.config
-        hub.nursery.start_soon(hub.keep_time)
-        workers = self._start_workers()
+        hub.tasks.keep_running(hub.keep_time)
+        workers = self._start_workers(vital)
         self.deployments.restore()
         await self.jobs.restore()
         if self.fleet is not None:
-            hub.nursery.start_soon(self.fleet.run)
+            hub.tasks.keep_running(self.fleet.run)
         keyring, guard = self.credentials.keyring, self.credentials.guard
-        hub.nursery.start_soon(listen.serve, self._listener, keyring, hub.accept, guard)
+        vital.start_soon(listen.serve, self._listener, keyring, hub.accept, guard)
         if self._serve_http is not None:
-            hub.nursery.start_soon(self._serve_http)
+            vital.start_soon(self._serve_http)
         await until(lambda: all(name in self.nodes.agents for name in workers))
         # Stages that need other nodes cannot load until those have been told how to join.
         serve_first = bool(workers) and not config.settings.expect
@@ -140,7 +141,7 @@ class Head:
         if not serve_first:
             await self._serve_file()
 
-    def _start_workers(self) -> list[str]:
+    def _start_workers(self, vital: trio.Nursery) -> list[str]:
         config = self.hub.config
         count = config.workers
         if count is None:
@@ -154,7 +155,7 @@ class Head:
                 share=(number, count),
                 owner_pid=os.getpid(),
             )
-            self.hub.nursery.start_soon(self.children.keep_worker, worker)
+            vital.start_soon(self.children.keep_worker, worker)
         return names
 
     async def _serve_file(self) -> None:
@@ -176,21 +177,24 @@ async def _run(
         async with trio.open_nursery() as nursery:
             hub = Hub(config, folder, store, epoch, nursery)
             head = Head(hub, family)
-            nursery.start_soon(_heed_signals, hub)
+            nursery.start_soon(_heed_signals, hub, nursery.cancel_scope)
             if config.owner_pid is not None:
                 nursery.start_soon(end_with, config.owner_pid, lambda: hub.stop("its owner ended."))
-            nursery.start_soon(head.start, announce)
+            nursery.start_soon(head.start, nursery, announce)
             await hub.stopping.wait()
             for close in reversed(hub.closers):
-                await close()
+                try:
+                    await close()
+                except Exception as error:  # the next may be the one that gives machines back
+                    hub.tasks.report(error)
             nursery.cancel_scope.cancel()
 
 
-async def _heed_signals(hub: Hub) -> None:
+async def _heed_signals(hub: Hub, scope: trio.CancelScope) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async for _ in signals:
             if hub.stopping.is_set():
-                hub.nursery.cancel_scope.cancel()
+                scope.cancel()
             hub.stop("the cluster was closed." if hub.config.private else None)
 
 

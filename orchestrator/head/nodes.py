@@ -64,7 +64,7 @@ class Nodes:
         hub.commands[commands.Flush] = self._flush
         hub.after_planning.append(self._release_blobs)
         hub.closers.append(self._dismiss)
-        hub.nursery.start_soon(self._beat)
+        hub.tasks.keep_running(self._beat)
 
     def post(self, node: str, message: object) -> None:
         if agent := self.agents.get(node):
@@ -166,7 +166,7 @@ class Nodes:
             await until(lambda: not self._hub.blobs.on(effect.node), COLLECT_S)
             agent.link.send(m.Goodbye("this node was drained."))
 
-        self._hub.nursery.start_soon(dismiss, self.agents[effect.node])
+        self._hub.tasks.start_soon(dismiss, self.agents[effect.node])
 
     async def _flush(self, _: commands.Flush) -> None:
         busy = {self.agents[name] for name, n in self._hub.world.nodes.items() if n.instances}

@@ -15,7 +15,7 @@ from orchestrator.head.sessions import MAX_GUEST_BYTES
 from orchestrator.workers import values
 from orchestrator.workers.blobs import BlobLost, Pool, open_blob
 from orchestrator.workers.courier import Courier
-from orchestrator.workers.depot import serve_depot
+from orchestrator.workers.depot import Depot
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.channel import Channel, dial
 from orchestrator.workers.wire.endpoint import Endpoint
@@ -151,17 +151,17 @@ def test_a_forged_reference_reads_nothing():
 def test_clients_fill_at_most_half_of_a_node():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         near = Channel(socket.create_connection(listener.getsockname()))
-        far, pool = Channel(listener.accept()[0]), Pool("small")
+        far, depot = Channel(listener.accept()[0]), Depot("small", 1000)
 
     def serve():
         with contextlib.closing(far), contextlib.suppress(ConnectionError):
-            serve_depot(pool, 1000, far)
+            depot.serve(far)
 
     threading.Thread(target=serve).start()
     with contextlib.closing(near):
         first = near.exchange(m.Allocate("client 1", 300), m.Allocated, bytes(300)).ref
         with pytest.raises(orc.Error, match="clients may hold 500 bytes"):
             near.exchange(m.Allocate("client 2", 300), m.Allocated, bytes(300))
-        pool.release(first.id)
+        depot.pool.release(first.id)
         assert near.exchange(m.Allocate("client 2", 300), m.Allocated, bytes(300)).ref.size == 300
-    pool.clear()
+    depot.pool.clear()
