@@ -15,6 +15,7 @@ from pathlib import Path
 import attrs
 import trio
 
+from . import watchdog
 from .artifacts import Artifacts
 from .courier import Courier
 from .errors import Error, printable
@@ -37,6 +38,8 @@ THREAD_VARIABLES = (
 MAX_LINE_BYTES = 1 << 16
 MAX_BACKLOG_BYTES = 1 << 18  # beyond this a printing stage waits, and heartbeats do not
 LAST_LINES = 20
+SHORTEST_WATCH_S = 0.01
+TRACEBACK_S = 0.5  # for a runner that has run out of time to print where it was
 
 
 @attrs.define(eq=False)
@@ -45,6 +48,7 @@ class _Runner:
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     output: int | None = None  # the pipe from its standard output and error
     partial: bytes = b""
+    timed_out: bool = False
     last_lines: deque[str] = attrs.Factory(lambda: deque(maxlen=LAST_LINES))
 
 
@@ -111,14 +115,19 @@ class Supervisor:
         with contextlib.ExitStack() as stack:
             stack.callback(self._close_output, runner)
             control = stack.enter_context(contextlib.closing(Link(ours)))
+            environment, shared, dog = self._environment(order), [theirs.fileno()], None
+            if (limit_s := order.definition.execution_timeout_s) is not None:
+                dog = stack.enter_context(contextlib.closing(watchdog.Watchdog(limit_s)))
+                environment[watchdog.VARIABLE] = str(dog.fd)
+                shared.append(dog.fd)
             with theirs, open(writing, "wb") as output:
                 process = subprocess.Popen(
                     python_command(f"{__package__}.runner", str(theirs.fileno())),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    pass_fds=[theirs.fileno()],
-                    env=self._environment(order),
+                    pass_fds=shared,
+                    env=environment,
                     start_new_session=True,
                 )
             self.family.adopt(process.pid)
@@ -131,6 +140,8 @@ class Supervisor:
                 control.hand_to_thread(self._serve_runner)
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._follow, runner)
+                    if dog is not None:
+                        nursery.start_soon(_enforce_timeout, runner, dog, process.pid)
                     await trio.lowlevel.wait_readable(ended)
                     nursery.cancel_scope.cancel()
             finally:
@@ -196,10 +207,19 @@ class Supervisor:
     def _cause(self, runner: _Runner, code: int) -> str:
         limit_s = runner.order.definition.execution_timeout_s
         cause = f"its process on {self.joined.identity.name} {describe_exit(code)}"
-        if code == -signal.SIGALRM and limit_s is not None:
+        if runner.timed_out or (code == -signal.SIGALRM and limit_s is not None):
             cause = f"it ran past its execution_timeout of {limit_s:g} s"
         elif code == -signal.SIGKILL:
             cause += ", as happens when memory runs out"
         if runner.last_lines:
             cause += ", after printing:\n" + "\n".join(line[:300] for line in runner.last_lines)
         return cause
+
+
+async def _enforce_timeout(runner: _Runner, dog: watchdog.Watchdog, pid: int) -> None:
+    while (left_s := dog.time_left_s(pid)) > 0:
+        await trio.sleep(max(left_s, SHORTEST_WATCH_S))
+    runner.timed_out = True
+    os.kill(pid, signal.SIGALRM)
+    await trio.sleep(TRACEBACK_S)
+    os.kill(pid, signal.SIGKILL)
