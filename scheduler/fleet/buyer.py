@@ -20,6 +20,7 @@ LEMON = 0.7  # a node under this part of its type's speed is judged by its own
 TWIN = 1.03  # offers this close in price share the launches
 SAFETY_BOOTS = 2.5  # kept in hand before a deadline: a late preemption costs one
 SAFETY_SHARE = 0.04  # of the time left, too
+SPOT_CUSHION = 0.04  # the same on spot nodes alone: time won now spares on-demand nodes later
 SPARE_SHARE = 0.02  # of a budget, which is never spent on speed alone
 LAST_BOOTS = 1.6  # with less than this in hand, no more spot nodes are started
 PATIENCE = 1.08  # on-demand nodes wait until the time left is this times what they would need
@@ -171,7 +172,8 @@ class Buyer:
             return wanted, wanted, False
         left_s = need.deadline - now
         rungs = _rungs_by(task, choices, room, money, left_s, boot_s, self._spot_is_best(need))
-        within_s = left_s * (1 - SAFETY_SHARE) - SAFETY_BOOTS * boot_s
+        cushion = SPOT_CUSHION if rungs.waiting else SAFETY_SHARE
+        within_s = left_s * (1 - cushion) - SAFETY_BOOTS * boot_s
         self.forecast = wanted = ladder.in_time(rungs.allowed, money, within_s)
         if not (rungs.waiting or self._warned or self._is_learning(need, held)):
             self._warn_if_late(need, wanted, rungs.allowed, left_s)
@@ -208,7 +210,8 @@ class Buyer:
     ) -> list[Choice]:
         """Launch what the pools have room for, and return the rest."""
         free = {pool: self._rentals.free(pool) for pool in {c.offer.pool for c in missing}}
-        counts = Counter(rental.offer.id for rental in self._rentals.active(need.id))
+        held = self._rentals.active(need.id)
+        counts = Counter(rental.offer.id for rental in held)
         batch, rest = [], []
         for choice in missing:
             if free[choice.offer.pool] <= 0:
@@ -218,12 +221,21 @@ class Buyer:
             batch.append(min(twins, key=lambda offer: (counts[offer.id], offer.price)))
             counts[batch[-1].id] += 1
             free[choice.offer.pool] -= 1
-        while batch and (lease_s := self._leases.first_s(need.account, batch, now)) is None:
-            del batch[len(batch) * 3 // 4 :]
-        for offer in batch:
-            assert lease_s is not None
-            self._rentals.launch(offer, need.id, need.account, lease_s, now)
+        if batch and not self._launch_affordable(need, batch, now) and not held:
+            roomy = [offer for offer in offers if self._rentals.free(offer.pool) > 0]
+            if offer := self._leases.last_resort(need, roomy, now):  # or it would wait for ever
+                self._launch_affordable(need, [offer], now)
         return rest
+
+    def _launch_affordable(self, need: Need, batch: Sequence[Offer], now: float) -> bool:
+        """Launch as much of the batch as can be paid for. False if that is nothing."""
+        while batch:
+            if lease_s := self._leases.first_s(need.account, batch, now):
+                for offer in batch:
+                    self._rentals.launch(offer, need.id, need.account, lease_s, now)
+                return True
+            batch = batch[: len(batch) * 3 // 4]
+        return False
 
     def _judge(
         self,

@@ -207,14 +207,8 @@ class Fleet:
             pool = self.market.pools[worst]
             error = f"Pool {worst!r} failed {pool.failures} times in a row. {pool.error}"
             self.rentals.orders.append(GiveUp(need.account, error))
-        elif offers and settled and not self._can_launch(need, offers, now):
+        elif offers and settled and not self._leases.last_resort(need, offers, now):
             self.rentals.orders.append(self._pause(need))
-
-    def _can_launch(self, need: Need, offers: Sequence[Offer], now: float) -> bool:
-        """Whether the money would pay for a node of the type that the job would choose."""
-        best = self.market.best_value(need)
-        twins = [offer for offer in offers if best is None or offer.machine == best.machine]
-        return any(self._leases.affords(need.account, offer, now) for offer in twins)
 
     def _pause(self, need: Need) -> Pause:
         """Finishing takes the work at the best value, and what one node must reserve."""

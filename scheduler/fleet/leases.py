@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..budget import Ledger, cost
 from .market import Market
 from .rentals import NEVER_JOINED, Rental, Rentals
-from .specs import Offer, Renew, Rules
+from .specs import Need, Offer, Renew, Rules
 
 NOTICE_S = 1.0  # a node is drained this long before its lease runs out
 AT_RISK = 0.25  # of the money left: what a head that dies can lose
@@ -34,8 +34,12 @@ class Leases:
         seconds = max(offer.min_billed_s, self.shortest_s(offer) + offer.shutdown_s)
         return cost(offer.max_price, seconds)
 
-    def affords(self, account: str, offer: Offer, now: float) -> bool:
-        return self.first_s(account, [offer], now) is not None
+    def last_resort(self, need: Need, offers: Sequence[Offer], now: float) -> Offer | None:
+        """An offer that the money would pay for, of the type that is the best value."""
+        best = self._market.best_value(need)
+        alike = [offer for offer in offers if best is None or offer.machine == best.machine]
+        alike.sort(key=lambda offer: offer.price)
+        return next((each for each in alike if self.first_s(need.account, [each], now)), None)
 
     def first_s(self, account: str, offers: Sequence[Offer], now: float) -> float | None:
         """The lease for nodes that are launched together, or None if it would be too short."""
