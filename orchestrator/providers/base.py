@@ -78,7 +78,6 @@ class Order:
     head: str  # HOST:PORT
     token: str = attrs.field(repr=False)  # as `orchestrator join` takes it
     lease_s: float  # counted from when the machine starts, and so covers its set-up
-    ends_at: float | None = None  # a Unix time that this first lease never passes
 
 
 class State(enum.Enum):

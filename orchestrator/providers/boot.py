@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Sequence
 
 from orchestrator.workers.processes import python_command
+from orchestrator.workers.wire.endpoint import is_loopback
 
 from .base import BootFailed, Order
 from .config import Pool
@@ -46,6 +47,8 @@ def node_script(
     if python is not None:
         complain = f"echo {shlex.quote(NOT_INSTALLED)} >&2; exit 1"
         boot.append(f"{python} -P -c 'import orchestrator.workers' || {{ {complain}; }}")
+    if pool.provider != "local" and (warning := loopback_warning(order)):
+        boot.append(f"echo {shlex.quote(warning)} >&2")  # shown only if it then fails to join
     if notice_url is not None:
         boot.append(f"{python} -P -m orchestrator.workers.notice {shlex.quote(notice_url)} $$ &")
     if python is None:
@@ -56,9 +59,17 @@ def node_script(
     return shell_script(
         "node.sh",
         lease_s=int(order.lease_s),
-        ends_at="" if order.ends_at is None else int(order.ends_at),
         started=0 if since_power_on else "",
         boot="\n".join(boot),
+    )
+
+
+def loopback_warning(order: Order) -> str | None:
+    if not is_loopback(order.head.rpartition(":")[0].strip("[]")):
+        return None
+    return (
+        f"The head is at {order.head}, which no other machine can reach. "
+        f"Under [head], set `host` to an address that the nodes of pool {order.offer.pool!r} can."
     )
 
 

@@ -14,7 +14,7 @@ from botocore.config import Config
 
 from . import base
 from .base import Machine, Offer, Order, Provider, Site, State
-from .boot import last_words, node_script, shell_script
+from .boot import last_words, loopback_warning, node_script, shell_script
 from .calls import in_thread
 from .config import MICRO, Ec2Pool
 from .ec2_market import Market
@@ -66,6 +66,8 @@ class Ec2(Provider):
         return await self._call(self._market.offers)
 
     async def launch(self, order: Order) -> None:
+        if warning := loopback_warning(order):  # before an instance is paid for to find it out
+            raise base.BootFailed(warning)
         user_data = self._user_data(order)
 
         def launch() -> None:

@@ -1,12 +1,12 @@
-# Nodes as processes on a machine that is simply there. Each has a folder under $root.
+# Nodes as processes on a machine that is simply there. Each has a folder of its own.
 #
-# Set above: action, root (absolute, or within the user's cache), name, slot and script.
+# Set above: action, prefix (absolute, or within the user's cache), name, slot and script.
 
-case $root in
+case $prefix in
 /*) ;;
-*) root=${XDG_CACHE_HOME:-$HOME/.cache}/orchestrator/$root ;;
+*) prefix=${XDG_CACHE_HOME:-$HOME/.cache}/orchestrator/$prefix ;;
 esac
-folder=$root/$name
+folder=$prefix$name
 
 # A process id may have been used again, so its command line is what counts.
 is_running() {
@@ -15,19 +15,19 @@ is_running() {
 
 list() {
     printf '\ncpus %s\n' "$(OMP_NUM_THREADS='' nproc)"
-    for each in "$root"/*; do
+    for each in "$prefix"*; do
         { read -r slot <"$each/slot"; } 2>/dev/null || continue
         state=pending
         if [ -s "$each/pid" ]; then
             is_running "$each" && state=running || state=ended
         fi
-        echo "node ${each##*/} $slot $state"
+        echo "node ${each#"$prefix"} $slot $state"
     done
 }
 
 start() {
     [ ! -d "$folder" ] || return 0
-    mkdir -p "$root" && mkdir -m 700 "$folder" || return
+    mkdir -p "${folder%/*}" && mkdir -m 700 "$folder" || return
     echo "$slot" >"$folder/slot" && printf '%s\n' "$script" >"$folder/node.sh" || return
     setsid sh "$folder/node.sh" "$folder" </dev/null >"$folder/log" 2>&1 &
     while kill -0 $! 2>/dev/null && [ ! -s "$folder/pid" ]; do sleep 0.02; done

@@ -45,8 +45,8 @@ class HostProvider(Provider):
     def seats(self) -> Iterable[Seat]: ...
 
     @abc.abstractmethod
-    def root(self, host: str) -> str:
-        """The folder of this pool's nodes on a host."""
+    def prefix(self, host: str) -> str:
+        """What comes before a node's name in the path of its folder on a host."""
 
     @abc.abstractmethod
     async def shell(self, host: str, script: str) -> Finished: ...
@@ -131,5 +131,5 @@ class HostProvider(Provider):
                 del self._nodes[name]
 
     async def _do(self, host: str, action: str, name: str = "", **more: object) -> Finished:
-        script = shell_script("host.sh", action=action, root=self.root(host), name=name, **more)
+        script = shell_script("host.sh", action=action, prefix=self.prefix(host), name=name, **more)
         return await self.shell(host, script)

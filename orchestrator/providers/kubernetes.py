@@ -6,9 +6,10 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from lightkube import ApiError, Client, KubeConfig
+from lightkube import ApiError, Client, KubeConfig, SingleConfig
 from lightkube.resources.core_v1 import Pod, Secret
 
 from orchestrator.workers.errors import suggestion
@@ -54,11 +55,10 @@ class Kubernetes(Provider):
     def _client(self) -> Client:
         """The blocking client: the other runs sign-in plugins, such as EKS's, through asyncio."""
         try:
-            path = os.environ.get("KUBECONFIG")
-            files = KubeConfig.from_file(path) if path else KubeConfig.from_env()
-            return Client(files.get(self.pool.context), namespace=self.pool.namespace)
+            return Client(_context(self.pool.context), namespace=self.pool.namespace)
         except Exception as error:  # from YAML, TLS and the files themselves
-            raise base.BootFailed(f"Pool {self.pool.name!r} has no kubeconfig: {error}") from None
+            problem = f"Pool {self.pool.name!r} cannot use its kubeconfig: {error}"
+            raise base.BootFailed(problem) from None
 
     @property
     def _labels(self) -> dict[str, str]:
@@ -131,6 +131,15 @@ class Kubernetes(Provider):
         except (TypeError, ValueError) as error:
             raise base.BootFailed(f"The Pod of pool {pool.name!r} is wrong: {error}") from None
         return pod
+
+
+def _context(name: str | None) -> SingleConfig | None:
+    """$KUBECONFIG may list several files. As for kubectl, the first to name something wins."""
+    listed = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
+    paths = [path for path in listed if path.expanduser().exists()] or listed
+    files = [*map(KubeConfig.from_file, paths)] or [KubeConfig.from_env()]
+    name = name or next((file.current_context for file in files if file.current_context), None)
+    return next((file for file in files if name in file.contexts), files[0]).get(name)
 
 
 def _check_kept(given: object, model: object) -> None:

@@ -30,8 +30,8 @@ class Local(HostProvider):
         slots = range(self.pool.max_nodes) if self.pool.gpus else itertools.count()
         return (Seat(HOST, slot) for slot in slots) if not self.unreachable else ()
 
-    def root(self, host: str) -> str:
-        return str(self.site.folder.absolute() / "nodes" / self.site.tag / self.pool.name)
+    def prefix(self, host: str) -> str:
+        return f"{self.site.folder.absolute()}/nodes/{self.site.tag}/{self.pool.name}/"
 
     async def shell(self, host: str, script: str) -> Finished:
         return await run(["sh", "-s"], script)

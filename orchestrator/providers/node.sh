@@ -1,7 +1,7 @@
 # A rented node's whole life: run $boot in a session of its own, and end it when the lease does.
 # This needs only a POSIX shell, so the lease holds before Python is there.
 #
-# Set above: lease_s, ends_at (or empty), started (an uptime, or empty for now), and boot.
+# Set above: lease_s, started (an uptime, or empty for now), and boot.
 # The one argument, if any, is a folder to keep. Removing that folder ends the node.
 
 read_uptime() {
@@ -42,12 +42,7 @@ trap stop TERM INT HUP
 echo $$ >"$folder/pid" || exit 1
 
 read_uptime
-end=$((${started:-$now} + lease_s + 1))
-if [ -n "$ends_at" ]; then
-    latest=$((now + ends_at - $(date +%s) + 1))
-    [ "$end" -le "$latest" ] || end=$latest
-fi
-echo "$end" >"$folder/lease" || exit 1
+echo $((${started:-$now} + lease_s + 1)) >"$folder/lease" || exit 1
 printf '%s\n' "$boot" >"$folder/boot.sh" || exit 1
 
 ORCHESTRATOR_LEASE_FILE=$folder/lease setsid "$(command -v bash || echo sh)" "$folder/boot.sh" </dev/null &

@@ -49,9 +49,9 @@ class Ssh(HostProvider):
         kind = BootFailed if hopeless else NoCapacity
         return kind(f"No free host of pool {self.pool.name!r} can be reached by ssh.{reasons}")
 
-    def root(self, host: str) -> str:
-        # Hosts often share a home folder.
-        return f"{self.site.tag}/{self.pool.name}/{urllib.parse.quote(host, safe='')}"
+    def prefix(self, host: str) -> str:
+        # Hosts often share a home folder. Nested folders would be left behind in it, empty.
+        return f"nodes/{self.site.tag}+{self.pool.name}+{urllib.parse.quote(host, safe='@')}+"
 
     async def shell(self, host: str, script: str) -> Finished:
         options = [f"-o{option}" for option in (*self.pool.ssh_options, *_DEFAULTS)]

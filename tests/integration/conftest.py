@@ -49,9 +49,11 @@ def bed(provider, testbeds, monkeypatch):
 
 @pytest.fixture
 def pool(bed, tmp_path):
+    """Opens a pool of the testbed, and ends its nodes afterwards."""
+    defaults = bed.keys | {"head": f"{bed.head.address}:9"}
     with contextlib.ExitStack() as stack:
         yield lambda **keys: stack.enter_context(
-            contextlib.closing(Driver(tmp_path, **bed.keys | keys))
+            contextlib.closing(Driver(tmp_path, **defaults | keys))
         )
 
 

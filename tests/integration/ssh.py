@@ -43,7 +43,7 @@ class Ssh(Testbed):
         }
 
     def rented(self):
-        return list(self.folder.glob("cache/**/pid"))
+        return list(self.folder.glob("cache/orchestrator/nodes/*"))
 
     def preempt(self, name):
         """As when the host is shut down."""

@@ -150,6 +150,13 @@ def test_an_instance_that_is_not_yet_listed_is_still_known_and_ended(pool, bed, 
     assert bed.named(name)["State"]["Name"] == "terminated"
 
 
+def test_nothing_is_rented_for_a_head_on_loopback(pool, name):
+    nodes = pool(head="127.0.0.1:8113")
+    with pytest.raises(base.BootFailed, match=r"Under \[head\], set `host`"):
+        nodes.launch(name)
+    assert nodes.states() == {}
+
+
 def test_user_data_that_is_too_long_is_refused(pool, name):
     with pytest.raises(base.BootFailed, match="EC2 takes 16384"):
         pool(env={"LONG": "x" * 16384}).launch(name)

@@ -97,6 +97,18 @@ def test_down_in_the_middle_of_a_job_leaves_nothing(cluster, bed, tmp_path):
     assert not bed.rented()
 
 
+@on("kubernetes")
+def test_a_restarted_head_finishes_the_job_and_ends_the_nodes_of_the_last(cluster, bed, tmp_path):
+    head = cluster()
+    job = start_job(head, tmp_path)
+    reach_the_middle(head, job, tmp_path)
+    head.head.kill()
+    head.head.wait()
+    head.start()
+    finish(head, job, bed, tmp_path)
+    until(lambda: not bed.rented(), "the provider to hold no node")
+
+
 @on("ec2")
 def test_a_renewed_node_ends_itself_once_the_head_is_gone(cluster, bed, tmp_path):
     head = cluster(fleet='lease = "20s"\nboot_timeout = "20s"')

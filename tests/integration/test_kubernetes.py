@@ -4,7 +4,7 @@ import json
 import pytest
 
 from orchestrator.providers.base import BootFailed
-from tests.orchestrator.providers.support import TOKEN
+from tests.orchestrator.providers.support import TOKEN, Driver
 
 from .lab import on
 
@@ -38,6 +38,14 @@ def test_a_pod_requests_the_pools_resources_and_holds_no_secret(pool, bed, name,
     assert nodes.states() == {name: "pending"}
     nodes.terminate(name)
     assert name not in bed.all("Pod") | bed.all("Secret")
+
+
+def test_the_context_is_found_in_a_list_of_kubeconfigs(pool, bed, tmp_path, monkeypatch):
+    (tmp_path / "empty").write_text("clusters: []\ncontexts: []\n")
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/none:{tmp_path}/empty:{bed.env['KUBECONFIG']}")
+    assert pool().states() == pool(context="lab").states() == {}
+    with pytest.raises(BootFailed, match="kubeconfig: Context 'prod' not found"):
+        Driver(tmp_path, **bed.keys, context="prod").states()
 
 
 def test_an_image_that_cannot_be_pulled_is_a_failed_boot(pool, name):

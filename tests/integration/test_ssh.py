@@ -6,6 +6,7 @@ import trio
 
 from orchestrator.providers import ssh
 from orchestrator.providers.base import BootFailed, NoCapacity
+from tests.support import until
 
 from .lab import on
 
@@ -44,6 +45,12 @@ def test_hosts_that_are_down_or_hang_are_passed_over(pool, bed, monkeypatch):
     assert nodes.states() == {"n1": "running"}
     with pytest.raises(NoCapacity, match=r"2299: .*refused"):
         nodes.launch("n2")
+
+
+def test_a_node_that_is_sent_to_loopback_says_what_to_set(pool):
+    nodes = pool(cpus=1, head="127.0.0.1:9")
+    nodes.launch("n1")
+    until(lambda: "Under [head], set `host`" in nodes.output("n1"), "the warning")
 
 
 def test_a_login_that_is_refused_is_reported_as_such(pool, bed):

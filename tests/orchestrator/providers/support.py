@@ -28,18 +28,18 @@ def pool_text(**keys):
 
 
 class Driver:
-    def __init__(self, folder, tag=None, **keys):
-        self.folder, self.keys = folder, keys
+    def __init__(self, folder, tag=None, head="127.0.0.1:9", **keys):
+        self.folder, self.head, self.keys = folder, head, keys
         self.tag = tag or secrets.token_hex(4)
         (pool,) = parse_config(pool_text(**keys)).pools
         self.provider = open_provider(pool, Site(self.tag, folder, post=None))
 
     def restarted(self):
-        return Driver(self.folder, self.tag, **self.keys)
+        return Driver(self.folder, self.tag, self.head, **self.keys)
 
     def order(self, name, cluster=None, offer=None, **changes):
         """With no cluster, the pool's `setup` must keep the node from trying to join."""
-        head, token = ("127.0.0.1:9", TOKEN)
+        head, token = self.head, TOKEN
         if cluster is not None:
             head, token = cluster.info["address"], cluster.info["join_token"]
         order = Order(name, f"{self.tag}-{name}", offer or self.offers()[0], head, token, 100)

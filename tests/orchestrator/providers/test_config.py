@@ -8,10 +8,11 @@ import orchestrator as orc
 from orchestrator.providers import open_provider
 from orchestrator.providers.base import Site
 from orchestrator.providers.config import POOLS, parse_config, read_config
+from tests.manual import examples
 
 from .support import pool_text
 
-DOCS = Path(__file__).parents[3] / "docs/providers.md"
+PAGE = Path(__file__).parents[3] / "docs/providers.md"
 SAMPLE = """\
 [head]
 host = "127.0.0.1"
@@ -105,8 +106,8 @@ def test_a_missing_sdk_names_the_extra_that_has_it(tmp_path, monkeypatch):
 
 
 def test_the_manual_shows_every_provider_and_key():
-    manual = DOCS.read_text()
-    examples = map(parse_config, re.findall(r"```toml\n(.*?)```", manual, re.DOTALL))
-    assert {pool.provider for config in examples for pool in config.pools} == set(POOLS)
+    manual = PAGE.read_text()
+    configs = map(parse_config, examples(PAGE, "toml"))
+    assert {pool.provider for config in configs for pool in config.pools} == set(POOLS)
     keys = {field.name for kind in POOLS.values() for field in kind.__attrs_attrs__}
     assert not {key for key in keys if f"`{key}`" not in manual}

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import time
 from pathlib import Path
 
 import psutil
@@ -19,7 +18,7 @@ HANG = "echo waiting; sleep 600"
 
 
 def folder_of(nodes, name):
-    return Path(nodes.provider.root("localhost"), name)
+    return Path(nodes.provider.prefix("localhost") + name)
 
 
 def processes(nodes, name):
@@ -64,6 +63,7 @@ def test_a_node_joins_with_its_pools_settings_and_leaves_nothing(pool, launch, m
     nodes.terminate("n1")
     all_end(started)
     assert nodes.states() == {}
+    assert not list(nodes.folder.glob("nodes/*/*/*"))
     assert "Node n1 left." in cluster.log.read_text()
 
 
@@ -88,13 +88,6 @@ def test_a_setup_that_hangs_and_ignores_signals_ends_with_the_lease(pool):
     pid, *said = nodes.output("n1").splitlines()
     assert "The node's lease ran out." in said
     assert not psutil.pid_exists(int(pid))
-
-
-def test_a_node_that_starts_after_its_lease_was_to_end_does_not_run_on(pool):
-    nodes = pool(provider="local", setup=HANG)
-    nodes.launch("n1", lease_s=600, ends_at=time.time() - 10)
-    nodes.wait_for("n1", "ended")
-    assert "lease ran out" in nodes.output("n1")
 
 
 def test_a_renewal_moves_the_end_of_the_lease_either_way(pool, monkeypatch):
