@@ -166,6 +166,17 @@ class Pipeline:
     def __ror__(self, other: object) -> Pipeline:
         return Pipeline((*steps_of(other), *self._steps))
 
+    # Equal by its steps, so that `call(a | b, x)` in a loop packs their code only once.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pipeline) and self._parts == other._parts
+
+    def __hash__(self) -> int:
+        return hash(self._parts)
+
+    @property
+    def _parts(self) -> tuple[str, tuple[Stage, ...]]:
+        return self._name, self._steps
+
     def __repr__(self) -> str:
         return f"<pipeline {' | '.join(step._options.name for step in self._steps)}>"
 
