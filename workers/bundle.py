@@ -16,6 +16,8 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+import attrs
+
 from .errors import ConfigError, Error
 
 CODE_SUFFIXES = frozenset({".py", ".cu", ".cuh"})
@@ -23,36 +25,48 @@ MAX_BYTES = 256 << 20
 _OUR_NAME = __name__.partition(".")[0]
 
 
-def collect(modules: Iterable[str]) -> dict[str, bytes]:
+@attrs.frozen
+class File:
+    root: str  # the folder that Python imports it from
+    content: bytes
+
+
+def collect(modules: Iterable[str]) -> dict[str, File]:
     """The user's source files behind these modules and all that they import, by relative path.
 
     Installed packages are the worker's own affair. A package of the user's travels whole.
     """
-    files: dict[str, bytes] = {}
+    files: dict[str, File] = {}
+    locate = functools.cache(_locations)
     seen: set[str] = set()
+    taken: set[str] = set()
     pending = list(modules)
     while pending:
         name = pending.pop()
-        if name in seen:
+        if name in seen or name.partition(".")[0] in taken:
             continue
         seen.add(name)
-        for relative, path in _sources(name):
-            if relative not in files:
-                files[relative] = path.read_bytes()
-                if path.suffix == ".py":
-                    pending += _imports(files[relative], relative)
-    if sum(map(len, files.values())) > MAX_BYTES:
-        largest = max(files, key=lambda name: len(files[name]))
+        unit = _unit(name, locate(name.partition(".")[0]))
+        if unit is None or unit[0] in taken:
+            continue
+        taken.add(unit[0])
+        root = str(unit[1].parents[unit[0].count("/")])
+        for relative, path in _sources(*unit):
+            files[relative] = File(root, path.read_bytes())
+            if path.suffix == ".py":
+                pending += _imports(files[relative].content, relative)
+    if sum(len(file.content) for file in files.values()) > MAX_BYTES:
+        largest = max(files, key=lambda name: len(files[name].content))
         raise ConfigError(f"The stage's code is over {MAX_BYTES >> 20} MiB; see {largest}.")
     return files
 
 
-def archive(files: dict[str, bytes]) -> bytes:
+def archive(files: dict[str, File]) -> bytes:
     """Equal files give equal bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as zipped:
         for name in sorted(files):
-            zipped.writestr(zipfile.ZipInfo(name), files[name])
+            zipped.writestr(zipfile.ZipInfo(name), files[name].content)
     return buffer.getvalue()
 
 
@@ -81,30 +95,31 @@ def extract(bundle: Path) -> Path:
     return folder
 
 
-def _sources(module: str) -> Iterator[tuple[str, Path]]:
-    """The user's files for a dotted name: its top-level module, or its whole package."""
+def _unit(module: str, locations: list[Path]) -> tuple[str, Path] | None:
+    """The lone module or whole package that holds a dotted name: its relative and real path."""
     parts = module.split(".")
-    if parts[0] in (_OUR_NAME, "__main__", ""):
-        return
-    locations = _locations(parts[0])
     for depth, part in enumerate(parts, 1):
-        relative = "/".join(parts[:depth])
         if depth > 1:
             found = (place / name for place in locations for name in (part, part + ".py"))
             locations = [place for place in found if place.exists()]
         for place in locations:
-            if place.is_file():
-                if place.suffix == ".py":
-                    yield relative + ".py", place
-                    yield from _kernels_beside(place, relative)
-                return
-            if (place / "__init__.py").is_file():
-                yield from _walk(place, relative)
-                return
+            if place.is_file() or (place / "__init__.py").is_file():
+                return "/".join(parts[:depth]), place
         # A folder without __init__.py may be anything, so only what is imported from it goes.
+    return None
+
+
+def _sources(relative: str, place: Path) -> Iterator[tuple[str, Path]]:
+    if place.is_dir():
+        yield from _walk(place, relative)
+    elif place.suffix == ".py":
+        yield relative + ".py", place
+        yield from _kernels_beside(place, relative)
 
 
 def _locations(name: str) -> list[Path]:
+    if name in (_OUR_NAME, "__main__", ""):
+        return []
     loaded = sys.modules.get(name)
     spec = getattr(loaded, "__spec__", None)
     if spec is None and name not in sys.builtin_module_names:
@@ -169,6 +184,10 @@ def _imports(source: bytes, relative: str) -> list[str]:
             package = relative.split("/")[: -node.level] if node.level else []
             base = ".".join([*package, *filter(None, [node.module])])
             names += (base, *(f"{base}.{alias.name}" for alias in node.names))
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+        elif isinstance(node, ast.Call) and _name_of(node.func) == "import_module":
             names += (str(a.value) for a in node.args[:1] if isinstance(a, ast.Constant))
     return names
+
+
+def _name_of(callee: ast.expr) -> str | None:
+    return getattr(callee, "attr", None) or getattr(callee, "id", None)

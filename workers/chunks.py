@@ -21,6 +21,7 @@ from .datasets.source import Source
 from .errors import Error
 from .executor import Executor
 from .payloads import OK, Outcome, Payloads, failure
+from .records import reading_table
 from .rows import Failed, Rows, Stacked, join
 from .wire import messages as m
 from .wire.frames import unpack
@@ -64,7 +65,8 @@ class Chunks:
                     spans.append(_Span(start, stop, read, BlockWriter(start)))
                 except BlobLost:
                     troubles[start] = failure(Status.LOST)
-            self._run_batches(work, spans, is_recalled, report)
+            with reading_table(self._reads_table(work)):
+                self._run_batches(work, spans, is_recalled, report)
         except ConnectionError:
             time.sleep(0.1)  # the head did not serve the input; what is left is asked for again
         except (OSError, Error) as error:
@@ -83,6 +85,11 @@ class Chunks:
             reader = Reader(work.job, unpack(work.source, [Source]), self._courier, self._scratch)
             self._reader = (work.job, work.source), reader
         return functools.partial(self._reader[1].read, horizon=stop)
+
+    def _reads_table(self, work: m.RunChunk) -> bool:
+        """Whether the items are the input's own rows, and not results of an earlier step."""
+        is_first_step = all(payload is None for _, _, payload in work.spans)
+        return is_first_step and self._reader is not None and self._reader[1].is_table
 
     def _run_batches(
         self,

@@ -14,9 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from .definition import Bound
-from .errors import Error
+from .errors import ConfigError, Error
+from .records import with_records
 from .stage import read_only, split_arguments
 from .wire.messages import Assignment
+
+_importing: list[str] = []  # the stage whose module this runner is importing
+
+
+def refuse_while_importing() -> None:
+    """A module that starts a cluster would do so in each runner, and so on without end."""
+    if _importing:
+        raise ConfigError(
+            f"The module of stage {_importing[0]!r} starts a cluster when it is imported, and "
+            'every worker imports it. Put that part under `if __name__ == "__main__":`.'
+        )
 
 
 def load(
@@ -37,9 +49,14 @@ def load(
         os.chdir(definition.cwd)  # so that relative paths mean what they did to the user
     if definition.bundle is not None:
         from .bundle import extract
+        from .importer import mount
 
-        sys.path.insert(0, str(extract(artifacts / definition.bundle)))
-    target, gpu_target, arguments = pickle.loads((artifacts / definition.code).read_bytes())
+        mount(extract(artifacts / definition.bundle), definition.roots)
+    _importing.append(definition.spec.name)
+    try:
+        target, gpu_target, arguments = pickle.loads((artifacts / definition.code).read_bytes())
+    finally:
+        _importing.pop()
     for name, bound in definition.bound.items():
         arguments[name] = place(_value(bound, artifacts))
     positional, named = split_arguments(arguments)
@@ -49,7 +66,7 @@ def load(
         body = chosen(*positional, **named)
     elif named:
         body = functools.partial(chosen, **named)
-    return body
+    return with_records(body)
 
 
 def _value(bound: Bound, artifacts: Path) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import functools
 import hashlib
 import io
 import marshal
@@ -19,12 +20,13 @@ from . import bundle
 from .artifacts import digest_of
 from .definition import Bound, Definition
 from .errors import ConfigError
-from .stage import Snapshot, Stage
+from .stage import Snapshot, Stage, check_complete
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 INLINE_BOUND_BYTES = 4096
 
 _MISSING = object()
+_CACHED: Any = type(functools.cache(abs))
 
 
 @attrs.frozen(eq=False)
@@ -43,6 +45,7 @@ class Shipment:
 
 def ship(stage: Stage) -> Shipment:
     options = stage._options
+    check_complete(stage)
     bound, artifacts = _bound_values(stage)
     others = {name: value for name, value in stage._bound.items() if name not in bound}
     parts = (stage._target, stage._origin._gpu_target, others)
@@ -51,8 +54,8 @@ def ship(stage: Stage) -> Shipment:
         code, steady = pickler.bytes_of(parts), digester.bytes_of(parts)
     except Exception as error:
         raise ConfigError(
-            f"Stage {options.name!r} cannot be sent to workers: {error}. It uses an object that "
-            "cannot be pickled. Create that object inside the stage, in a class's __init__."
+            f"Stage {options.name!r} cannot be sent to workers: {error}. It uses "
+            f"{_culprit(pickler, others)}. Create that inside the stage, in a class's __init__."
         ) from error
     artifacts[code_digest := digest_of(code)] = code
     bundle_digest = None
@@ -61,9 +64,9 @@ def ship(stage: Stage) -> Shipment:
         artifacts[bundle_digest := digest_of(zipped)] = zipped
     behaviour = _digest(digest_of(steady), bundle_digest, sorted(bound.items()))
     identity = _digest(behaviour, options)
-    cwd = os.getcwdb()
+    cwd, roots = os.getcwdb(), tuple(sorted({os.fsencode(file.root) for file in files.values()}))
     definition = Definition(
-        spec=options.spec(_digest(identity, cwd)[:32]),
+        spec=options.spec(_digest(identity, cwd, roots)[:32]),
         identity=identity,
         behaviour=behaviour,
         code=code_digest,
@@ -71,6 +74,7 @@ def ship(stage: Stage) -> Shipment:
         bound=bound,
         python=PYTHON if pickler.has_bytecode else "",
         cwd=cwd,
+        roots=roots,
         collate=options.batch.collate if options.batch else None,
         host_arrays=options.arrays == "numpy",
         execution_timeout_s=options.execution_timeout,
@@ -79,6 +83,18 @@ def ship(stage: Stage) -> Shipment:
         outputs=options.outputs,
     )
     return Shipment(definition, artifacts, pickler.watched)
+
+
+def _culprit(pickler: _Pickler, bound: dict[str, object]) -> str:
+    """The innermost global or bound value that cannot be pickled."""
+    used = [(name, value) for _, name, value in pickler.watched if value is not _MISSING]
+    for name, value in reversed([*bound.items(), *used]):
+        try:
+            cloudpickle.dumps(value)
+        except Exception:
+            if not isinstance(value, types.FunctionType | type | Stage):
+                return f"`{name}`"
+    return "an object that cannot be pickled"
 
 
 def _bound_values(stage: Stage) -> tuple[dict[str, Bound], dict[str, bytes]]:
@@ -110,8 +126,13 @@ def find_target(module: str, qualname: str, on_gpu: bool) -> Any:
     return stage._gpu_target if on_gpu else stage._target
 
 
-def _home_of(thing: object) -> tuple[str, str, Stage] | None:
-    """The importable name of the stage that a function or class was decorated into."""
+def cache_again(function: Any, parameters: dict[str, Any]) -> Any:
+    """What a pickle calls for a script's `functools.lru_cache`, which pickles only by name."""
+    return functools.lru_cache(**parameters)(function)
+
+
+def _imported(thing: object) -> object:
+    """What a worker would find under the name of a function or class."""
     module, qualname = getattr(thing, "__module__", None), getattr(thing, "__qualname__", None)
     if not (isinstance(module, str) and isinstance(qualname, str)) or module == "__main__":
         return None
@@ -120,7 +141,7 @@ def _home_of(thing: object) -> tuple[str, str, Stage] | None:
         return None
     for name in qualname.split("."):
         found = getattr(found, name, None)
-    return (module, qualname, found) if isinstance(found, Stage) else None
+    return found
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -142,17 +163,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, types.CodeType):  # cloudpickle drops the file name from tracebacks
             return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, functools.cached_property):  # under Python 3.11 it holds a lock
+            return functools.cached_property, (thing.func,), {"attrname": thing.attrname}
         if isinstance(thing, types.ModuleType):
             self.modules.add(thing.__name__)
-        elif isinstance(thing, types.FunctionType | type | Stage):
+        elif isinstance(thing, types.FunctionType | type | Stage | _CACHED):
             self.modules.add(getattr(thing, "__module__", None) or "")
             # The decorator took the original's name, so pickle could not find it there.
-            if home := _home_of(thing):
-                module, qualname, stage = home
+            if isinstance(stage := _imported(thing), Stage):
+                name = thing.__module__, thing.__qualname__
                 if thing is stage:
-                    return find_stage, (module, qualname)
+                    return find_stage, name
                 if thing is stage._target or thing is stage._origin._gpu_target:
-                    return find_target, (module, qualname, thing is not stage._target)
+                    return find_target, (*name, thing is not stage._target)
+        if isinstance(thing, _CACHED) and _imported(thing) is not thing:
+            return cache_again, (thing.__wrapped__, thing.cache_parameters())
         reduced = super().reducer_override(thing)
         if isinstance(thing, types.FunctionType) and reduced is not NotImplemented:
             self.has_bytecode = True

@@ -142,8 +142,10 @@ class Pipeline:
         self._steps = steps
         self._name = name or "-".join(step._options.name for step in steps)[:200]
 
-    def options(self, *, name: str) -> Pipeline:
+    def options(self, *, name: str | None = None, **others: object) -> Pipeline:
         """A copy with another name. The other options belong to the steps."""
+        if others:
+            raise ConfigError(f"A pipeline has only a name. Set {', '.join(others)} on its steps.")
         return Pipeline(self._steps, check_name(name, "name"))
 
     @functools.cached_property
@@ -210,6 +212,24 @@ def steps_of(work: Any) -> tuple[Stage, ...]:
     if not callable(work):
         raise ConfigError(f"A stage is a function or a class, not {work!r}.")
     return (work if isinstance(work, Stage) else stage(work),)
+
+
+def check_complete(stage: Stage) -> None:
+    """Refuse a stage that could not be built, or called with one item."""
+    is_class = inspect.isclass(stage._target)
+    positional, named = split_arguments(stage._bound)
+    try:
+        signature = inspect.signature(stage._target, follow_wrapped=False)
+    except ValueError:  # a built-in may have none
+        return
+    try:
+        signature.bind(*(positional if is_class else [None]), **named)
+    except TypeError as error:
+        raise ConfigError(
+            f"Stage {stage._options.name!r} takes {signature}, and cannot be "
+            f"{'built' if is_class else 'called with one item'}: {error}. Give its other "
+            "arguments with .bind(KEY=VALUE) or --bind KEY=VALUE."
+        ) from None
 
 
 def name_of(work: object) -> str:

@@ -1,22 +1,15 @@
-import os
-import subprocess
-import sys
 import textwrap
 
 import numpy as np
 
 import orchestrator as orc
 from orchestrator.workers.shipping import ship
+from tests.manual import run_script
 from tests.stages import Tally
 
 
 def python(code, cwd, **env):
-    (cwd / "script.py").write_text(textwrap.dedent(code))
-    done = subprocess.run(
-        [sys.executable, "script.py"], cwd=cwd, env=os.environ | env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return run_script(textwrap.dedent(code), cwd, env)
 
 
 def test_stage_in_a_script_has_the_same_identity_in_every_process(tmp_path):
@@ -61,16 +54,39 @@ def test_notebook_cell_that_rebinds_a_global_takes_effect_on_the_next_call(clust
     assert cluster.call(notebook["f"], 5) == 15
 
 
-def test_script_with_no_main_guard_ships_the_modules_that_it_imports_late(tmp_path):
-    (tmp_path / "helpers.py").write_text("def where():\n    return __file__\n")
-    code = """
-        import orchestrator as orc
-        def find(_):
-            import helpers
-            return helpers.where()
-        with orc.local(cpus=1) as cluster:
-            print(cluster.call(find, None))
+def test_notebook_may_use_the_caches_of_functools(cluster):
+    cell = """
+        import functools
+        @functools.lru_cache(maxsize=50)
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+        class Model:
+            @functools.cached_property
+            def base(self):
+                return fibonacci(40)
+            def __call__(self, n):
+                return self.base + n, fibonacci.cache_info().maxsize
     """
-    shipped = python(code, tmp_path).strip()
-    assert shipped.endswith("helpers.py")
-    assert not shipped.startswith(str(tmp_path))
+    exec(textwrap.dedent(cell), notebook := {"__name__": "__main__"})
+    assert cluster.call(notebook["Model"], 1) == (102_334_156, 50)
+
+
+def test_script_with_no_main_guard_ships_its_modules_which_find_the_data_beside_them(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/__init__.py").touch()
+    (tmp_path / "lib/words.txt").write_text("data")
+    (tmp_path / "lib/late.py").write_text(
+        "import importlib.resources, pathlib\n"
+        "BESIDE = pathlib.Path(__file__).with_name('words.txt').read_text()\n"
+        "RESOURCE = (importlib.resources.files('lib') / 'words.txt').read_text()\n"
+    )
+    code = """
+        import pathlib, orchestrator as orc
+        def find(_):
+            pathlib.Path("lib/late.py").write_text("raise SystemExit('edited in mid-job')")
+            from lib import late
+            return late.BESIDE, late.RESOURCE
+        with orc.local(cpus=1) as cluster:
+            print(*cluster.call(find, None))
+    """
+    assert python(code, tmp_path) == "data data\n"

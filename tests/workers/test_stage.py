@@ -1,9 +1,14 @@
+import threading
+
 import numpy as np
 import pytest
 
 import orchestrator as orc
 from orchestrator.workers import machine, units
+from orchestrator.workers.shipping import ship
 from tests.stages import Tally, double, echo
+
+LOCK = threading.Lock()
 
 
 def test_stages_stay_ordinary_python():
@@ -34,6 +39,10 @@ def test_bound_arrays_are_snapshots_and_read_only():
         (lambda: orc.Batch(4, preferred=[8]), "over the batch's size"),
         (lambda: orc.Queue(when_full="drop"), "'wait', 'reject'"),
         (lambda: Tally.bind(strat=1), "unexpected keyword argument 'strat'"),
+        (lambda: (echo | echo).options(weight=2), "Set weight on its steps"),
+        (lambda: ship(orc.stage(lambda x, k: x)), "missing a required argument: 'k'.*--bind"),
+        (lambda: ship(orc.stage(lambda: 1)), "cannot be called with one item"),
+        (lambda: ship(orc.stage(lambda x: LOCK.locked())), "It uses `LOCK`"),
         (lambda: orc.stage(type("Idle", (), {})), "needs a __call__"),
     ],
 )

@@ -61,6 +61,7 @@ class Reader:
         self._courier = courier
         self._copies = scratch / "inputs"
         self._here = [file.is_here() for file in source.files]
+        self.is_table = source.is_table
         self._has_loose = any(column.dtype is None for column in source.columns)
         self._ahead: dict[tuple[int, int], tuple[int, memoryview]] = {}
 

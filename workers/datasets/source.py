@@ -97,6 +97,10 @@ class Source:
     root: bytes = b""
     witnesses: tuple[SourceFile, ...] = ()  # a few of a folder's files, to ask the head about
 
+    @property
+    def is_table(self) -> bool:
+        return any(column.name is not None for column in self.columns)
+
     def with_files(self, files: Iterable[SourceFile]) -> Source:
         moved = copy.copy(self)
         moved.files = tuple(files)

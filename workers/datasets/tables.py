@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ..errors import ConfigError, suggestion
+from ..errors import ConfigError
+from ..records import folded, no_column
 from .spool import Batch, NDArray
 
 EXACT_IN_FLOAT = 1 << 53
@@ -32,22 +32,15 @@ def choose(path: Path, names: Sequence[str], wanted: Sequence[str] | None) -> di
 
 def _position(path: Path, names: Sequence[str], wanted: str) -> int:
     found = [at for at, name in enumerate(names) if name.strip() == wanted]
-    found = found or [at for at, name in enumerate(names) if _folded(name) == _folded(wanted)]
+    found = found or [at for at, name in enumerate(names) if folded(name) == folded(wanted)]
     if len(found) > 1:
         raise ConfigError(
             f"{path}: columns {found[0] + 1} and {found[1] + 1} are both named {wanted!r}. Rename "
             "one, or choose others with --columns."
         )
     if not found:
-        listed = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
-        raise ConfigError(
-            f"{path} has no column {wanted!r}.{suggestion(wanted, names)} It has: {listed}."
-        )
+        raise ConfigError(f"{path} {no_column(wanted, names)}")
     return found[0]
-
-
-def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def as_one_array(path: Path, batches: Iterable[Batch]) -> Iterator[Batch]:
