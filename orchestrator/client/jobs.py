@@ -178,7 +178,8 @@ def start_job(session: Session, request: Request) -> Job:
     from orchestrator.workers.datasets.assemble import check_output
     from orchestrator.workers.datasets.prepare import carry, prepare
 
-    output = os.path.abspath(request.output) + "/" * request.output.endswith("/")
+    output = os.path.abspath(os.path.expanduser(request.output))
+    output += "/" * request.output.endswith("/")
     check_output(output, request.input, request.suffix)
     folder = Path(output).with_name(f".{Path(output).name[:200]}.job")
     _check_replaceable(request, output, folder)

@@ -28,6 +28,7 @@ from .job_folder import JobFolder
 from .runners import Made
 
 FIRST_ITEMS = 100  # if these all fail, so would the rest
+REHEARSE_AFTER_S = 3.0  # a shorter job finds out soon enough
 MAX_UNWRITTEN_BYTES = 128 << 20
 WRITER_IS_BEHIND = "The job waits for its results to be written to disk."
 
@@ -119,7 +120,7 @@ class JobRun:
         """Returns when the record says how the job ended."""
         record = self.record
         try:
-            await self._commit_all()
+            await self._work()
             self._hub.happen(events.JobEnded(record.id))
             await self._commit()
             await self._conclude()
@@ -130,6 +131,25 @@ class JobRun:
             text = str(error) if isinstance(error, Error) else problem
             record.state, record.message = "failed", printable(f"{text} {kept}")
         record.ended_at = time.time()
+
+    async def _work(self) -> None:
+        rehearsal = trio.CancelScope()
+        self._hub.nursery.start_soon(self._rehearse, rehearsal)
+        try:
+            await self._commit_all()
+        finally:
+            rehearsal.cancel()
+
+    async def _rehearse(self, scope: trio.CancelScope) -> None:
+        """End a long job early if its results could never be written to its output."""
+        record = self.record
+        with scope, contextlib.suppress(OSError, Error):  # the real writing will report these
+            await trio.sleep(REHEARSE_AFTER_S)
+            while record.done == record.failed:
+                await trio.sleep(REHEARSE_AFTER_S)
+            module = "orchestrator.workers.datasets.rehearsal"
+            if problem := await self._children.run(module, self._chore(whole=False)):
+                self.end("failed", problem)
 
     async def _commit_all(self) -> None:
         count = self.record.order.source.count
@@ -198,22 +218,28 @@ class JobRun:
         elif record.done == record.order.source.count:
             state, message = "done", None
         if state == "done" or (state == "failed" and record.failed):
-            await self._write_output(whole=state == "done")
+            try:
+                await self._write_output(whole=state == "done")
+            except Error as error:
+                state, message = "failed", str(error)
         manifest.finished, manifest.spent = state == "done", record.spent
         await trio.to_thread.run_sync(self.folder.save)
         record.state, record.message = state, message
 
     async def _write_output(self, whole: bool) -> None:
         """The output and its errors file, or only the latter. Another process does the parsing."""
-        record, order = self.record, self.record.order
-        if order.folder is None:
+        record = self.record
+        if record.order.folder is None:
             record.uncollected = True
             return
-        chore = commands.Assemble(
-            record.folder, order.output, order.source.count, order.suffix, whole
-        )
-        said = await self._children.run("orchestrator.workers.datasets.clerk", chore)
+        said = await self._children.run("orchestrator.workers.datasets.clerk", self._chore(whole))
         record.notes += said.splitlines()
+
+    def _chore(self, whole: bool) -> commands.Assemble:
+        order = self.record.order
+        return commands.Assemble(
+            self.record.folder, order.output, order.source.count, order.suffix, whole
+        )
 
     def tidy(self) -> None:
         """Let go of the folder, and remove it if nothing in it can be of use again."""

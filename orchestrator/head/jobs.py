@@ -87,11 +87,8 @@ class Jobs:
                 try:
                     await self._reopen(record)
                 except (OSError, Error) as error:
-                    record.state, record.message, record.ended_at = (
-                        "failed",
-                        str(error),
-                        time.time(),
-                    )
+                    record.state, record.message = "failed", str(error)
+                    record.ended_at = time.time()
                     await self.save(record)
 
     async def save(self, record: JobRecord) -> None:

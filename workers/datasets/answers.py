@@ -54,6 +54,18 @@ class Answers:
         self.count = count
         self.pieces = read_pieces(folder)
 
+    def keep_first(self) -> None:
+        """Forget the rows after the first block that holds a success, or after a gap."""
+        kept, self.count = [], 0
+        for piece in self.pieces:
+            if piece.start != self.count:
+                break
+            kept.append(piece)
+            self.count = piece.stop
+            if len(piece.failed) < piece.stop - piece.start:
+                break
+        self.pieces = kept
+
     def failures(self) -> Iterator[tuple[int, str]]:
         for piece, block in read_blocks(self.folder, (p for p in self.pieces if p.failed)):
             yield from (each for each in block.failures() if piece.start <= each[0] < piece.stop)

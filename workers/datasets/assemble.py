@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +22,8 @@ from .spool import durable
 from .to_arrays import write_npy, write_npz
 from .to_folder import write_folder
 from .to_text import write_csv, write_jsonl
+
+_DRAFT = ".orchestrator-draft-"
 
 Writer = Callable[[Answers, BinaryIO], list[str]]
 
@@ -111,13 +114,30 @@ def assemble(folder: Path, output: str, count: int, suffix: str | None, whole: b
         if not has_failures:
             _errors_file(path).unlink(missing_ok=True)
     except Misfit as error:
-        raise Error(f"Cannot write {output}: {error}{_how_to_keep(folder, output)}") from None
+        raise Error(_does_not_fit(error, folder, output)) from None
     except OSError as error:
         raise Error(
             f"Cannot write {output}: {error.strerror or error}. The results are kept, so repeat "
             "the command once that is put right."
         ) from None
     return notes
+
+
+def rehearse(folder: Path, output: str, suffix: str | None) -> list[str]:
+    """Why the first results could never be written to this output, if that is so."""
+    path, answers = Path(output), Answers(folder, 0)
+    answers.keep_first()
+    ending = None if output.endswith("/") else path.suffix.lower()
+    try:
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as scratch:
+            if ending is None:
+                write_folder(answers, Path(scratch, "draft"), Path(scratch, "out"), _dotted(suffix))
+            elif ending != ".parquet":  # where later rows may settle a type that is still open
+                with Path(scratch, "draft").open("wb") as file:
+                    WRITERS[ending](answers, file)
+    except Misfit as error:
+        return [_does_not_fit(error, folder, output)]
+    return []
 
 
 def _write_output(answers: Answers, output: str, suffix: str | None) -> list[str]:
@@ -131,8 +151,11 @@ def _write_output(answers: Answers, output: str, suffix: str | None) -> list[str
     # Files are renamed into place, which cannot cross from one disk to another.
     is_apart = path.exists() and path.stat().st_dev != answers.folder.stat().st_dev
     with _scratch(path if is_apart or os.path.ismount(path) else answers.folder) as scratch:
-        ending = suffix and "." + suffix.removeprefix(".")
-        return write_folder(answers, scratch / "draft", path, ending)
+        return write_folder(answers, scratch / "draft", path, _dotted(suffix))
+
+
+def _dotted(suffix: str | None) -> str | None:
+    return suffix and "." + suffix.removeprefix(".")
 
 
 def _write_file(write: Writer, answers: Answers, path: Path) -> list[str]:
@@ -147,9 +170,9 @@ def _write_file(write: Writer, answers: Answers, path: Path) -> list[str]:
 @contextlib.contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
     """A folder for drafts. What a killed writer left is cleared away by the next."""
-    for stale in parent.glob(".orchestrator-draft-*"):
+    for stale in parent.glob(f"{_DRAFT}*"):
         shutil.rmtree(stale, ignore_errors=True)
-    scratch = parent / f".orchestrator-draft-{secrets.token_hex(4)}"
+    scratch = parent / f"{_DRAFT}{secrets.token_hex(4)}"
     scratch.mkdir()
     try:
         yield scratch
@@ -167,7 +190,12 @@ def _errors_file(output: Path) -> Path:
     return Path(f"{output}.errors.jsonl")
 
 
-def _how_to_keep(folder: Path, output: str) -> str:
+def _does_not_fit(misfit: Misfit, folder: Path, output: str) -> str:
+    text = f"Cannot write {output}: {misfit}"
     if folder.suffix != ".job" or output.endswith("/"):
-        return ""
-    return f" To keep the results, first rename {folder} to .NEW_OUTPUT.job."
+        return text
+    other = Path(output).with_suffix(".jsonl").name
+    return (
+        f"{text} To keep the results for an output such as {other}, first rename {folder} to "
+        f".{other}.job."
+    )

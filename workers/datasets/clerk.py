@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import Error, printable
@@ -13,10 +14,13 @@ from .assemble import assemble
 
 
 def main() -> None:
+    obey(lambda folder, output, to: assemble(folder, output, to.count, to.suffix, to.whole))
+
+
+def obey(chore: Callable[[Path, str, Assemble], list[str]]) -> None:
     order: Assemble = unpack(sys.stdin.buffer.read(), [Assemble])
-    folder, output = Path(os.fsdecode(order.folder)), os.fsdecode(order.output)
     try:
-        notes = assemble(folder, output, order.count, order.suffix, order.whole)
+        notes = chore(Path(os.fsdecode(order.folder)), os.fsdecode(order.output), order)
     except Error as error:
         sys.exit(printable(str(error)))
     print(*map(printable, notes), sep="\n", end="")

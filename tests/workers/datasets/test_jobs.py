@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import time
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,30 @@ def test_an_untidy_table_becomes_a_tidy_one(cluster, tmp_path):
     cluster.run(doubled, tmp_path / "a.csv", tmp_path / "b.parquet", columns=["id", "x"]).wait()
     rows = [{"id": "007", "twice": 3}, {"id": "é", "twice": 4}, {"id": "c", "twice": 6}]
     assert plain(read(tmp_path / "b.parquet")) == rows
+
+
+def test_a_stage_finds_a_column_whatever_its_letter_case_and_is_told_of_a_slip(cluster, tmp_path):
+    @orc.stage
+    def older(row):
+        row["next"] = row["agee" if row.get("name") == "slip" else "age"] + 1
+        return row if "name" in row else None
+
+    (tmp_path / "a.csv").write_text("NAME , Age\nAda,36\nslip,1\n")
+    report = cluster.run(older, tmp_path / "a.csv", tmp_path / "b.jsonl").wait(check=False)
+    assert read(tmp_path / "b.jsonl") == [{"NAME": "Ada", "Age": 36, "next": 37}, None]
+    assert "no column 'agee'. Did you mean 'Age'?" in report.first_error
+    (tmp_path / "c.csv").write_text("Id,X\na,1\n")
+    cluster.run(doubled, tmp_path / "c.csv", tmp_path / "d.jsonl").wait()
+    assert read(tmp_path / "d.jsonl") == [{"id": "a", "twice": 2}]
+
+
+def test_a_long_job_stops_early_if_its_results_cannot_fit_its_output(cluster, tmp_path):
+    def hours_of_work(n):
+        time.sleep(0.05)
+        return n
+
+    with pytest.raises(orc.JobFailed, match="row 0 is of type int, but a file needs"):
+        cluster.run(hours_of_work, range(10**6), f"{tmp_path}/out/").wait()
 
 
 def test_a_table_with_no_rows_gives_an_empty_output(cluster, tmp_path):
