@@ -1,0 +1,98 @@
+"""The targets, and the figures as a table and a chart."""
+
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+PEERS = ("mosec", "triton", "dask", "ray", "ray serve")
+
+Figures = dict[str, dict[str, list[float]]]  # by workload, by side
+
+
+class Row(NamedTuple):
+    title: str
+    unit: str
+    workload: str
+    ours: str
+    rivals: tuple[str, ...]  # we are held to the best of these
+    target: float
+    lower_is_better: bool = False
+    shown: tuple[str, ...] = ()  # measured too
+
+
+ROWS = (
+    Row(
+        "Latency of one small call",
+        "µs",
+        "latency",
+        "ours",
+        PEERS,
+        1,
+        True,
+        ("ours, tcp", "socket"),
+    ),
+    Row("Small calls", "calls/s", "small", "ours", PEERS, 1.5),
+    Row("Batched model", "calls/s", "model", "ours", PEERS, 1.1),
+    Row("1 MiB arrays", "MB/s", "1MiB", "ours", PEERS, 2),
+    Row("16 MiB arrays, one host", "MB/s", "16MiB", "ours", ("ray",), 1.5, shown=PEERS),
+    Row("16 MiB arrays over plain TCP", "MB/s", "16MiB", "ours, tcp", ("socket",), 0.8),
+    Row("Small calls over HTTP", "calls/s", "small", "ours, http", ("triton",), 1),
+    Row("Start to first result", "s", "start", "ours", ("dask",), 1, True, PEERS),
+    Row("Idle memory", "MB", "memory", "ours", ("dask",), 1, True, PEERS),
+    Row("Head CPU for a call", "µs", "head", "200 workers", ("2 workers",), 1.25, True),
+)
+
+
+def sides_of(row: Row) -> list[str]:
+    return list(dict.fromkeys((row.ours, *row.rivals, *row.shown)))
+
+
+def _medians(row: Row, figures: Figures) -> dict[str, float]:
+    seen = figures.get(row.workload, {})
+    return {side: statistics.median(seen[side]) for side in sides_of(row) if seen.get(side)}
+
+
+def _text(figure: float) -> str:
+    return f"{figure:,.0f}" if figure >= 20 else f"{figure:.2f}"
+
+
+def table(figures: Figures) -> list[str]:
+    lines = []
+    for row in ROWS:
+        medians = _medians(row, figures)
+        if not medians:
+            continue
+        verdict = "not every side was measured"
+        if medians.keys() >= {row.ours, *row.rivals}:
+            best = (min if row.lower_is_better else max)(row.rivals, key=medians.__getitem__)
+            ratio = medians[row.ours] / medians[best]
+            met = ratio <= row.target if row.lower_is_better else ratio >= row.target
+            bound = "at most" if row.lower_is_better else "at least"
+            verdict = (
+                f"{ratio:.2f}x {best}; target {bound} {row.target}: {'met' if met else 'SHORT'}"
+            )
+        lines.append(f"{row.title} ({row.unit}): {verdict}")
+        for side, median in medians.items():
+            seen = figures[row.workload][side]
+            lines.append(
+                f"  {side:12}{_text(median):>9}   {_text(min(seen))} to {_text(max(seen))}"
+            )
+    return lines
+
+
+def chart(figures: Figures, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 11), layout="constrained")
+    for axes, row in zip(figure.subplots(5, 2).flat, ROWS, strict=True):
+        medians = _medians(row, figures)
+        colours = ["#2563eb" if side == row.ours else "#9ca3af" for side in medians]
+        bars = axes.barh(list(medians), list(medians.values()), color=colours)
+        axes.bar_label(bars, list(map(_text, medians.values())), padding=3)
+        better = "lower" if row.lower_is_better else "higher"
+        axes.set_title(f"{row.title} ({row.unit}, {better} is better)", loc="left", fontsize=10)
+        axes.invert_yaxis()
+        axes.margins(x=0.15)
+        axes.set_xticks([])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=80)

@@ -1,0 +1,82 @@
+"""This orchestrator, through its public API. A second argument may be `tcp` or `http`."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import orchestrator as orc
+from bench.peers import http, measure
+from bench.workloads import Mlp
+
+
+def echo(item):
+    return item
+
+
+STAGES = {
+    "echo": orc.stage(echo, instances=measure.WORKERS),
+    "small": orc.stage(echo, name="small", instances=measure.WORKERS, batch=64),
+    "mlp": orc.stage(Mlp, name="mlp", instances=measure.WORKERS, batch=orc.Batch(32, wait="10ms")),
+}
+
+
+class Native:
+    def __init__(self, cluster: orc.Cluster) -> None:
+        self._cluster = cluster
+
+    def echo(self, array: np.ndarray) -> np.ndarray:
+        return self._cluster.call("echo", array)
+
+    def stream(self, model: str, items: Sequence[np.ndarray], in_flight: int) -> list[np.ndarray]:
+        results, pending = [], deque()
+        for item in items:
+            if len(pending) == in_flight:
+                results.append(pending.popleft().result())
+            pending.append(self._cluster.submit(model, item))
+        return results + [future.result() for future in pending]
+
+
+@contextlib.contextmanager
+def launched() -> Iterator[Path]:
+    """A named cluster that shares no memory with this process, as if it were on another host."""
+    command = [sys.executable, "-m", "orchestrator"]
+    with tempfile.TemporaryDirectory() as state:
+        flags = f"--detach --port 0 --manage-port 0 --cpus {measure.WORKERS} --state-dir".split()
+        subprocess.run(["unshare", "--ipc", *command, "launch", *flags, state], check=True)
+        try:
+            yield Path(state, "cluster.json")
+        finally:
+            subprocess.run([*command, "down", "--cluster", state], check=True)
+
+
+@contextlib.contextmanager
+def start(model: str) -> Iterator[measure.Side]:
+    way = sys.argv[2] if sys.argv[2:] else "local"
+    if way == "local":
+        with orc.local(cpus=measure.WORKERS) as cluster:
+            cluster.deploy(STAGES[model])
+            yield Native(cluster)
+        return
+    with launched() as file, orc.connect(file) as cluster:
+        if way == "tcp":
+            cluster.deploy(STAGES[model])
+            yield Native(cluster)
+        else:
+            signature = {"x": orc.Tensor("float32", [16])}
+            cluster.deploy(STAGES[model].options(inputs=signature, outputs=signature))
+            info = json.loads(file.read_text())
+            port = int(info["manage_url"].rstrip("/").rpartition(":")[2])
+            yield http.InferenceClient(
+                port, model, f"Authorization: Bearer {info['call_token']}\r\n"
+            )
+
+
+if __name__ == "__main__":
+    measure.main(start)

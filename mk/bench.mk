@@ -1,0 +1,5 @@
+.PHONY: bench
+
+# Options go in BENCH, as in: make bench BENCH="--repeats 1 --workloads latency"
+bench: $(VENV)/.bench $(VENV)/.test  ## Measure against mosec, Triton, Ray and Dask
+	$(BIN)/python -m bench.peers $(BENCH)
