@@ -16,9 +16,10 @@ import os
 import resource
 import struct
 import threading
-import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import attrs
 
@@ -28,9 +29,9 @@ INLINE_BYTES = 64 << 10  # a smaller value travels inside its message
 HEADER_BYTES = 64
 MAX_SPARE_BYTES = 256 << 20
 MAX_SPARE_SEGMENTS = 256
-MAX_VIEWS = 64  # each holds a descriptor, so further values are copied out
+MAX_VIEWS = 64  # each holds descriptors, so further values are copied out
 _NAME = "orchestrator-blob"
-_HEADER = struct.Struct("<16sQ")
+HEADER = struct.Struct("<16sQ")
 
 
 class BlobLost(Exception):
@@ -83,7 +84,7 @@ class Pool:
         with self._lock:
             segment = self._reuse(capacity, blob) or _create(capacity, blob)
             segment.size, segment.owner = size, owner
-            segment.memory[: _HEADER.size] = _HEADER.pack(blob, size)
+            segment.memory[: HEADER.size] = HEADER.pack(blob, size)
             self._live[blob] = segment
         return BlobRef(blob, size, self.node, host_key(), os.getpid(), segment.fd), segment.view
 
@@ -92,12 +93,18 @@ class Pool:
         with self._lock:
             return [each.size for each in self._live.values() if each.owner.startswith(owners)]
 
-    def view(self, blob: bytes) -> memoryview:
-        """A blob's bytes, locked against reuse like any reader's."""
-        segment = self._live.get(blob)
-        if segment is None:
-            raise BlobLost
-        return open_blob(BlobRef(blob, segment.size, "", "", os.getpid(), segment.fd), True)
+    @contextlib.contextmanager
+    def reading(self, blob: bytes) -> Iterator[tuple[BinaryIO, int]]:
+        """A blob as a file at its first byte, locked against reuse, and its size."""
+        with self._lock:
+            segment = self._live.get(blob)
+            if segment is None:
+                raise BlobLost
+            fd = os.open(f"/proc/self/fd/{segment.fd}", os.O_RDONLY)  # a lock of its own
+            fcntl.flock(fd, fcntl.LOCK_SH)
+        with open(fd, "rb", buffering=0) as file:
+            file.seek(HEADER_BYTES)
+            yield file, segment.size
 
     def release(self, *blobs: bytes) -> None:
         with self._lock:
@@ -160,38 +167,14 @@ def _create(capacity: int, blob: bytes) -> Segment:
     return Segment(fd, memory)
 
 
-_views: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 _writable: OrderedDict[int, mmap.mmap] = OrderedDict()  # by inode
 
 
-def _open(ref: BlobRef, flags: int) -> int:
+def open_segment(ref: BlobRef, flags: int) -> int:
     path = f"/proc/{ref.pid}/fd/{ref.fd}"
     if not os.readlink(path).startswith(f"/memfd:{_NAME}"):
         raise BlobLost
     return os.open(path, flags)
-
-
-def open_blob(ref: BlobRef, always_map: bool = False) -> memoryview:
-    """The bytes of a blob on this host: writable, and private once written to."""
-    try:
-        fd = _open(ref, os.O_RDONLY)
-    except (OSError, ValueError):
-        raise BlobLost from None
-    try:
-        fcntl.flock(fd, fcntl.LOCK_SH)
-        # A reference may be forged, and past the blob's end lies the segment's last tenant.
-        if _HEADER.unpack(os.pread(fd, _HEADER.size, 0)) != (ref.id, ref.size):
-            raise BlobLost
-        memory = mmap.mmap(fd, HEADER_BYTES + ref.size, mmap.MAP_PRIVATE)
-    except (ValueError, OverflowError, struct.error):
-        raise BlobLost from None
-    finally:
-        os.close(fd)  # the mapping keeps the lock
-    view = memoryview(memory)[HEADER_BYTES:]
-    if len(_views) >= MAX_VIEWS and not always_map:
-        return memoryview(bytearray(view))
-    _views.add(memory)
-    return view
 
 
 def open_for_writing(ref: BlobRef) -> memoryview:
@@ -199,7 +182,7 @@ def open_for_writing(ref: BlobRef) -> memoryview:
     inode = os.stat(f"/proc/{ref.pid}/fd/{ref.fd}").st_ino
     memory = _writable.pop(inode, None)
     if memory is None:
-        fd = _open(ref, os.O_RDWR)
+        fd = open_segment(ref, os.O_RDWR)
         try:
             memory = mmap.mmap(fd, 0)
         finally:

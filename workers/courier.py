@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 
-from .blobs import BlobLost, host_key, open_blob
+from .blobs import BlobLost, host_key
 from .errors import Error
 from .wire import messages as m
 from .wire.channel import Buffer, Channel, dial
@@ -38,6 +38,8 @@ class Courier:
     def fetch(self, ref: m.BlobRef) -> memoryview:
         """A blob's bytes, which are the caller's to keep and to change."""
         if ref.host == host_key():
+            from .mappings import open_blob  # late, since most heads never need NumPy
+
             with contextlib.suppress(BlobLost):
                 return open_blob(ref)
         if not ref.node:
@@ -45,13 +47,16 @@ class Courier:
         try:
             with self.connection(ref.node) as channel:
                 channel.exchange(m.GetBlob(ref.id), m.Body)
-                return read_body(channel)
+                body = read_body(channel)
+                channel.send(m.Ok())
+                return body
         except (OSError, Error) as error:
             raise BlobLost from error
 
-    def put(self, node: str, owner: str, data: Buffer) -> m.BlobRef:
+    def put(self, node: str, owner: str, *pieces: Buffer) -> m.BlobRef:
+        request = m.Allocate(owner, sum(map(len, pieces)))
         with self.connection(node) as channel:
-            return channel.exchange(m.Allocate(owner, len(data)), m.Allocated, data).ref
+            return channel.exchange(request, m.Allocated, *pieces).ref
 
     def read(self, request: object) -> memoryview:
         """The body of the head's reply to a request."""

@@ -73,7 +73,9 @@ class Depot:
 
     def _send(self, channel: Channel, blob: bytes) -> None:
         try:
-            channel.send(m.Body(), self.pool.view(blob))
+            with self.pool.reading(blob) as (file, size):
+                channel.send_file(m.Body(), file, size)
+                channel.expect(m.Ok)  # until then, the kernel may still be reading its pages
         except BlobLost:
             channel.send(m.Failure(Error.__name__, "This node no longer holds that value."))
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .wire.channel import Channel
-from .wire.frames import pack
 
 PIECE_BYTES = 1 << 20
 
@@ -48,15 +47,8 @@ def send_file(
     """Send a message whose body is a file, or a part of one."""
     with path.open("rb", buffering=0) as file:
         available = max(0, os.fstat(file.fileno()).st_size - offset)
-        left = available if length is None else min(length, available)
-        channel.write(pack(message, left))
         file.seek(offset)
-        while left:
-            piece = file.read(min(left, PIECE_BYTES))
-            if not piece:
-                raise ConnectionError(f"{path} shrank while it was being sent.")
-            channel.write(piece)
-            left -= len(piece)
+        channel.send_file(message, file, available if length is None else min(length, available))
 
 
 def body_pieces(channel: Channel) -> Iterator[memoryview]:

@@ -1,7 +1,9 @@
-"""A runner's values in and out: inside messages when small, by reference when large."""
+"""Values in and out: inside messages when small, by reference when large."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from . import values
 from .blobs import INLINE_BYTES, open_for_writing
 from .courier import Courier
 from .errors import suggestion
-from .rows import Failed, Rows, Stacked, form_number, items_of
+from .rows import Failed, Rows, Stacked, form_number, items_of, number_of
 from .wire import messages as m
 from .wire.channel import Channel
 
@@ -24,6 +26,24 @@ OK = int(Status.OK)
 
 def failure(status: Status, text: str = "") -> Outcome:
     return int(status), text.encode(errors="backslashreplace"), 0, 0
+
+
+def capture(value: Any) -> tuple[bytes | values.Encoded, int]:
+    """A small value's bytes, or a large one's encoding, and its form."""
+    if type(value) is np.ndarray and (known := _small_array(value.dtype, value.shape)):
+        return known[0] + value.tobytes(), known[1]
+    encoded = values.encode(value)
+    return encoded.to_bytes() if encoded.size < INLINE_BYTES else encoded, form_number(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _small_array(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[bytes, int] | None:
+    """The head and form of a plain array that travels inside a message."""
+    if not values.is_plain(dtype):
+        return None
+    head = values.array_head(dtype.str, shape)
+    fits = len(head) + math.prod(shape) * dtype.itemsize < INLINE_BYTES
+    return (head, number_of((dtype, shape))) if fits else None
 
 
 class Payloads:
@@ -66,11 +86,13 @@ class Payloads:
         if type(item) is Failed:
             return failure(Status.RAISED, item.text)
         try:
-            encoded = values.encode(item)
+            value, form = capture(item)
         except TypeError as error:
             text = f"The stage returned what cannot be sent. TypeError: {error}"
             return failure(Status.RAISED, text)
-        return OK, self.store(encoded), encoded.size, form_number(item)
+        if isinstance(value, bytes):
+            return OK, value, len(value), form
+        return OK, self.store(value), value.size, form
 
 
 def stack_alike(payloads: list[Any]) -> Stacked | None:
@@ -97,14 +119,12 @@ def stack_alike(payloads: list[Any]) -> Stacked | None:
 
 def _parted(array: Any) -> list[Outcome] | None:
     """The small rows of a plain array as outcomes, without encoding each."""
-    if type(array) is not np.ndarray or array.ndim < 2 or not values.is_plain(array.dtype):
+    if type(array) is not np.ndarray or array.ndim < 2 or not array.size:
         return None
-    head = values.array_head(array.dtype.str, array.shape[1:])
-    step = array.nbytes // len(array)
+    if not (known := _small_array(array.dtype, array.shape[1:])):
+        return None
+    (head, form), raw, step = known, array.tobytes(), array.nbytes // len(array)
     size = len(head) + step
-    if not step or size >= INLINE_BYTES:
-        return None
-    raw, form = array.tobytes(), form_number(array[0])
     return [(OK, head + raw[at : at + step], size, form) for at in range(0, len(raw), step)]
 
 

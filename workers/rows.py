@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -75,19 +76,14 @@ def form_of(item: Any, how: Collate = "stack") -> Hashable:
     return None
 
 
-_numbers: dict[Hashable, int] = {None: 0}
-
-
 def form_number(item: Any) -> int:
     """An item's form for the scheduler. Runners check the form itself, so a clash is harmless."""
-    form = (item.dtype, item.shape) if type(item) is np.ndarray else form_of(item)
-    number = _numbers.get(form)
-    if number is None:
-        if len(_numbers) > 4096:
-            _numbers.clear()
-            _numbers[None] = 0
-        number = _numbers[form] = zlib.crc32(_spelling(form).encode(errors="replace"))
-    return number
+    return number_of(form_of(item))
+
+
+@functools.lru_cache(maxsize=4096)
+def number_of(form: Hashable) -> int:
+    return 0 if form is None else zlib.crc32(_spelling(form).encode(errors="replace"))
 
 
 def _spelling(form: object) -> str:

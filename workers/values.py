@@ -61,15 +61,19 @@ class Encoded:
         self.size = size
 
     def to_bytes(self) -> bytes:
+        return b"".join(self.pieces())
+
+    def pieces(self) -> list[Any]:
+        """Its bytes as flat buffers, which are views of the value's large arrays where possible."""
         parts: list[Any] = [self.head]
         at = 0
         for offset, array in self.buffers:
             if offset > at:
                 parts.append(bytes(offset - at))
             flat = array.flags.c_contiguous and array.nbytes >= RAW_FROM_BYTES
-            parts.append(array.reshape(-1).view(np.uint8) if flat else array.tobytes())
+            parts.append(array.reshape(-1).view(np.uint8).data if flat else array.tobytes())
             at = offset + array.nbytes
-        return b"".join(parts)
+        return parts
 
     def write_into(self, target: memoryview) -> None:
         start = at = len(self.head)
@@ -242,7 +246,8 @@ def decode(data: Any, share: bool = False) -> Any:
     try:
         start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
         if start <= 256 and (layout := bare_array(bytes(data[:start]))):
-            return _view(data, layout[0], layout[1], start, share)
+            array: NDArray = np.ndarray(layout[1], layout[0], data, start)
+            return array if share and array.nbytes >= ALIGN_FROM_BYTES else array.copy()
         reader = _Reader(data, start, share)
         value = _unpack(data[_LENGTH.size : start], list_hook=reader.revive)
         if start > MAX_DEPTH:  # a level takes at least a byte
@@ -266,11 +271,12 @@ def _check_depth(value: Any) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def bare_array(head: bytes) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
-    """The dtype and shape, if this is the head of a bare array."""
+    """The dtype and shape, if this is the head of a bare array that is not empty."""
     if not head.startswith(b"\x94\xc7\x00\x02", _LENGTH.size):
         return None
     _, description, shape, offset = _unpack(head[_LENGTH.size :])
-    return None if offset else (dtypes.rebuild(description), tuple(shape))
+    dtype = dtypes.rebuild(description)
+    return None if offset or min((dtype.itemsize, *shape)) < 1 else (dtype, tuple(shape))
 
 
 def _unpack(tree: Any, list_hook: Callable[[list[Any]], Any] | None = None) -> Any:

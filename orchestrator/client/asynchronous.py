@@ -16,12 +16,12 @@ from orchestrator.workers.errors import ClusterLost, Error
 
 from .cluster import Cluster, Duration, Select, connect
 from .core import Call, Route, Terms
-from .futures import when_answered
+from .futures import Recipient
 from .groups import Group
 from .jobs import Job, Report
 from .locate import Place
 from .lookahead import Lookahead
-from .session import terms_of
+from .session import Session, terms_of
 
 T = TypeVar("T")
 
@@ -58,16 +58,13 @@ class _Waker:
 class _Pending:
     """A result that another thread will supply."""
 
-    __slots__ = ("_waker", "call", "event", "failure", "result")
-
     def __init__(self, waker: _Waker) -> None:
         self._waker = waker
         self.event = waker.new_event()
         self.result: Any = None
         self.failure: BaseException | None = None
-        self.call: Call | None = None
 
-    def settle(self, result: Any, failure: BaseException | None) -> None:
+    def _settle(self, result: Any, failure: BaseException | None) -> None:
         self.result, self.failure = result, failure
         self._waker.wake(self.event)
 
@@ -78,15 +75,29 @@ class _Pending:
         return self.result
 
 
+class _PendingCall(_Pending, Recipient):
+    call: Call | None = None
+
+    def __init__(self, waker: _Waker, session: Session, ahead: Lookahead | None) -> None:
+        super().__init__(waker)
+        self._session = session
+        self._ahead = ahead
+
+    def _on_done(self, call: Call) -> None:
+        if self._ahead is not None:
+            self._ahead.learn(call)
+        super()._on_done(call)
+
+
 async def _in_thread(waker: _Waker, work: Callable[[], T]) -> T:
     """If the caller is cancelled, the work goes on by itself."""
     pending = _Pending(waker)
 
     def run() -> None:
         try:
-            pending.settle(work(), None)
+            pending._settle(work(), None)
         except BaseException as error:
-            pending.settle(None, error)
+            pending._settle(None, error)
 
     threading.Thread(target=run, name="orchestrator", daemon=True).start()
     result: T = await pending.get()
@@ -176,14 +187,14 @@ class AsyncCluster:
         terms = terms_of(timeout, priority, select, affinity)
         route = await self._do(self._session.route, stage)
         ahead = Lookahead(route, errors)
-        calls: deque[_Pending] = deque()
+        calls: deque[_PendingCall] = deque()
         try:
             async for item in _each(items):
                 try:
                     calls.append(self._start(route, item, terms, ahead))
                 except TypeError as error:
-                    calls.append(_Pending(self._waker))
-                    calls[-1].settle(None, error)
+                    calls.append(_PendingCall(self._waker, self._session, None))
+                    calls[-1]._settle(None, error)
                 while calls and (
                     calls[0].event.is_set() or len(calls) >= ahead.limit or _is_held(calls[-1])
                 ):
@@ -246,24 +257,24 @@ class AsyncCluster:
 
     def _start(
         self, route: Route, item: object, terms: Terms, ahead: Lookahead | None = None
-    ) -> _Pending:
-        session, pending = self._session, _Pending(self._waker)
-        on_done = when_answered(session, pending.settle, ahead.learn if ahead else None)
-        pending.call = session.start(route, item, terms, on_done)
+    ) -> _PendingCall:
+        session = self._session
+        pending = _PendingCall(self._waker, session, ahead)
+        pending.call = session.start(route, item, terms, pending._on_done)
         session.send(pending.call)
         return pending
 
-    async def _finish(self, pending: _Pending) -> Any:
+    async def _finish(self, pending: _PendingCall) -> Any:
         try:
             return await pending.get()
         finally:
             self._abandon(pending)
 
-    def _abandon(self, pending: _Pending) -> None:
+    def _abandon(self, pending: _PendingCall) -> None:
         if pending.call is not None and pending.call.outcome is None:
             self._session.abandon(pending.call)
 
-    async def _take(self, pending: _Pending, lenient: bool) -> Any:
+    async def _take(self, pending: _PendingCall, lenient: bool) -> Any:
         try:
             return await self._finish(pending)
         except (Error, TypeError) as error:
@@ -272,7 +283,7 @@ class AsyncCluster:
             return error
 
 
-def _is_held(pending: _Pending) -> bool:
+def _is_held(pending: _PendingCall) -> bool:
     """Whether a call waits behind others of its client for room in the stage's queue."""
     call = pending.call
     return call is not None and call.flow.route.window.running > 0 and len(call.flow.backlog) > 4

@@ -9,9 +9,10 @@ import time
 from typing import Any
 
 from orchestrator.workers import direct, values
-from orchestrator.workers.blobs import INLINE_BYTES, BlobLost, Pool, host_key, open_blob
+from orchestrator.workers.blobs import BlobLost, Pool, host_key
 from orchestrator.workers.direct import Kind, Pipes
 from orchestrator.workers.errors import AuthError, Error, StageError, Timeout
+from orchestrator.workers.mappings import open_blob
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.frames import unpack
 
@@ -40,7 +41,7 @@ class Borrower:
         self._streak = 0
         self._needed: float = FIRST_STREAK
 
-    def call(self, route: Route, encoded: values.Encoded, terms: Terms) -> Any:
+    def call(self, route: Route, value: bytes | values.Encoded, terms: Terms) -> Any:
         """The call's result, or `NOT_RUN`."""
         if terms.affinity is not None or terms.select is not None or not self._lock.acquire(False):
             return NOT_RUN
@@ -56,7 +57,7 @@ class Borrower:
             if self._pipes is None:
                 return NOT_RUN
             deadline = math.inf if terms.timeout_s is None else now + terms.timeout_s
-            return self._call(self._pipes, encoded, deadline, terms)
+            return self._call(self._pipes, value, deadline, terms)
         finally:
             self._lock.release()
 
@@ -97,14 +98,16 @@ class Borrower:
         else:
             self._needed = FIRST_STREAK
 
-    def _call(self, pipes: Pipes, encoded: values.Encoded, deadline: float, terms: Terms) -> Any:
+    def _call(
+        self, pipes: Pipes, value: bytes | values.Encoded, deadline: float, terms: Terms
+    ) -> Any:
         ref = None
         try:
-            if encoded.size < INLINE_BYTES:
-                pipes.send(Kind.VALUE, encoded.to_bytes())
+            if isinstance(value, bytes):
+                pipes.send(Kind.VALUE, value)
             else:
-                ref, view = self._pool.allocate(encoded.size)
-                encoded.write_into(view)
+                ref, view = self._pool.allocate(value.size)
+                value.write_into(view)
                 pipes.send_value(ref)
             kind, answer = self._answer(pipes, deadline, terms)
         except BaseException:

@@ -20,7 +20,7 @@ from orchestrator.workers.wire import commands
 from . import federation, groups, jobs, profiling
 from .background import BackgroundHead
 from .core import Call, Route, Terms
-from .futures import CallFuture, when_answered
+from .futures import CallFuture
 from .locate import Place, locate
 from .lookahead import Lookahead
 from .session import Session, terms_of
@@ -95,9 +95,9 @@ class Cluster:
         route = session.known_route(stage) or session.route(stage)
         terms = terms_of(timeout, priority, select, affinity)
         future = CallFuture(session)
-        call = session.start(route, item, terms, when_answered(session, future.settle))
+        call = session.start(route, item, terms, future._on_done)
         if call.outcome is None:
-            future.call = call
+            future._call = call
             session.send(call)
             session.wait_until_sent(call)
         return future

@@ -43,10 +43,8 @@ class Connection:
         self.core = core
         self.lock = threading.Lock()  # guards the core
         self.session = 0
-        self.unattended = 0  # calls that nobody is blocked on, such as those of futures
-        self.persistent = (
-            0  # threads that wait for a job, and so for the head however long it takes
-        )
+        self.unattended: set[int] = set()  # calls that nobody is blocked on, such as futures'
+        self.persistent = 0  # threads that wait for a job, and so for the head without limit
         self._name = name
         self._patience_s = patience_s  # for a head that has gone to come back
         self._place = place

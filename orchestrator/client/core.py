@@ -64,6 +64,13 @@ class Flow:
     large: int = 0
 
 
+class Snapshot(NamedTuple):
+    """A large value, kept until its call ends in case it must be sent again."""
+
+    pieces: list[Any]
+    blob: bytes | None = None  # in the client's own pool
+
+
 @attrs.define(eq=False)
 class Call:
     id: int
@@ -72,8 +79,8 @@ class Call:
     value: m.Payload | None  # None: a large value that has yet to be put where workers can read it
     size: int
     form: int
-    snapshot: Any = None  # of a large value, kept until the end in case it must be sent again
-    on_done: Callable[[Call], object] | None = None
+    on_done: Callable[[Call], object] | None
+    snapshot: Snapshot | None = None
     deadline: float | None = None
     timer: Timer | None = None
     sends: int = 0
@@ -122,11 +129,19 @@ class Core:
                 del self.routes[route.key]
                 return
 
-    def new_call(self, route: Route, terms: Terms, value: Any, size: int, form: int) -> Call:
+    def new_call(
+        self,
+        route: Route,
+        terms: Terms,
+        value: bytes | None,
+        size: int,
+        form: int,
+        on_done: Callable[[Call], object] | None,
+    ) -> Call:
         flow = route.flows.get(terms.priority)
         if flow is None:
             flow = route.flows[terms.priority] = Flow(route)
-        return Call(next(self._ids), flow, terms, value, size, form)
+        return Call(next(self._ids), flow, terms, value, size, form, on_done)
 
     def submit(self, call: Call, now: float) -> None:
         terms = call.terms
@@ -277,8 +292,8 @@ class Core:
         last = self.outbox[-1] if self.outbox else None
         if (
             type(last) is m.Submit
-            and (last.route, last.priority, last.timeout_s, last.affinity, last.select)
-            == (route.id, priority, timeout_s, affinity, select)
+            and (last.route, last.priority, last.timeout_s) == (route.id, priority, timeout_s)
+            and (last.affinity, last.select) == (affinity, select)
             and len(last.items) < ITEMS_PER_FRAME
         ):
             last.items.append(item)

@@ -4,63 +4,82 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-from collections.abc import Callable
+import threading
 from typing import Any
 
 from .core import Call
 from .session import AGAIN, Session
 
-Settle = Callable[[Any, BaseException | None], object]
 
+class Recipient:
+    """Takes a call's result or error, once. Its `_on_done` is the call's."""
 
-def when_answered(
-    session: Session, settle: Settle, observe: Callable[[Call], None] | None = None
-) -> Callable[[Call], None]:
-    """An `on_done` that passes on the call's result or error, once."""
+    _session: Session
 
-    def collect(call: Call) -> None:
+    def _settle(self, result: Any, failure: BaseException | None) -> None:
+        raise NotImplementedError
+
+    def _on_done(self, call: Call) -> None:
+        if type(call.outcome) is not bytes and self._session.is_remote(call):
+            with contextlib.suppress(RuntimeError):  # the session has been closed
+                self._session.threads.submit(self._collect, call)  # or it holds up the reader
+                return
+        self._collect(call)
+
+    def _collect(self, call: Call) -> None:
         result, failure = None, None
         try:
-            result = session.collect(call)
+            result = self._session.collect(call)
         except Exception as error:
             failure = error
         if result is not AGAIN:
             call.on_done = None
-            session.attended()
-            settle(result, failure)
-
-    def on_done(call: Call) -> None:
-        if observe is not None:
-            observe(call)
-        if type(call.outcome) is not bytes and session.is_remote(call):
-            with contextlib.suppress(RuntimeError):  # the session has been closed
-                session.threads.submit(collect, call)  # a transfer must not hold up the reader
-                return
-        collect(call)
-
-    return on_done
+            self._session.connection.unattended.discard(call.id)
+            self._settle(result, failure)
 
 
-class CallFuture(concurrent.futures.Future[Any]):
+class CallFuture(concurrent.futures.Future[Any], Recipient):
     """It stays pending while the call runs, so that it can be cancelled to the last."""
 
+    # A condition for each future would be a third of a call's cost. Nobody sleeps on this one.
+    _condition = threading.Condition()
+    _state = "PENDING"
+    _result = _exception = None
+    _call: Call | None = None
+
     def __init__(self, session: Session) -> None:
-        super().__init__()
         self._session = session
-        self.call: Call | None = None
+        self._waiters = []
+        self._done_callbacks: list[Any] = []
 
     def cancel(self) -> bool:
         cancelled = super().cancel()
-        call, self.call = self.call, None
+        call, self._call = self._call, None
         if cancelled and call is not None:
             self._session.abandon(call)
         return cancelled
 
-    def settle(self, result: Any, failure: BaseException | None) -> None:
-        self.call = None
-        if not self.set_running_or_notify_cancel():
-            return
-        if failure is None:
-            self.set_result(result)
-        else:
-            self.set_exception(failure)
+    def result(self, timeout: float | None = None) -> Any:
+        if self._state == "FINISHED" and self._exception is None:
+            return self._result
+        self._wait(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception(0)
+
+    def _wait(self, timeout: float | None) -> None:
+        if self._state == "PENDING":
+            self._session.connection.flush()
+            concurrent.futures.wait([self], timeout)
+
+    def _settle(self, result: Any, failure: BaseException | None) -> None:
+        self._call = None
+        try:
+            if failure is None:
+                self.set_result(result)
+            else:
+                self.set_exception(failure)
+        except concurrent.futures.InvalidStateError:
+            self.set_running_or_notify_cancel()

@@ -13,17 +13,11 @@ from typing import Any
 
 from orchestrator.scheduler.specs import DEFAULT_PRIORITY
 from orchestrator.workers import units, values
-from orchestrator.workers.blobs import (
-    INLINE_BYTES,
-    BlobLost,
-    Pool,
-    allow_many_descriptors,
-    host_key,
-)
+from orchestrator.workers.blobs import BlobLost, Pool, allow_many_descriptors, host_key
 from orchestrator.workers.courier import Courier
 from orchestrator.workers.definition import Definition
 from orchestrator.workers.errors import ClusterLost, ConfigError, Error
-from orchestrator.workers.rows import form_number
+from orchestrator.workers.payloads import capture
 from orchestrator.workers.shipping import Shipment, ship
 from orchestrator.workers.stage import steps_of
 from orchestrator.workers.units import check_name
@@ -33,7 +27,7 @@ from orchestrator.workers.wire.endpoint import Endpoint
 
 from .borrowing import NOT_RUN, Borrower
 from .connection import Connection
-from .core import MAX_SENDS, Call, Core, Route, Terms
+from .core import MAX_SENDS, Call, Core, Route, Snapshot, Terms
 
 MAX_ROUTES = 128
 PLAIN_TERMS = Terms(DEFAULT_PRIORITY, None, None, None)
@@ -103,10 +97,14 @@ class Session:
 
     def known_route(self, work: Any) -> Route | None:
         """The route for a stage or a name, if finding it takes no work."""
-        known = self._known.get(work) if isinstance(work, str) or callable(work) else None
-        if known is None or not all([shipment.is_current() for shipment in known[1]]):
+        try:
+            route, shipments = self._known[work]
+        except (KeyError, TypeError):
             return None
-        return known[0]
+        for shipment in shipments:
+            if not shipment.is_current():
+                return None
+        return route
 
     def route(self, work: Any) -> Route:
         """The route for a stage, from its code as it is now, or for a deployed name."""
@@ -127,37 +125,40 @@ class Session:
         return route
 
     def call(self, route: Route, value: object, terms: Terms) -> Any:
-        encoded = values.encode(value)
-        result = self._borrower.call(route, encoded, terms)
+        payload, form = capture(value)
+        result = self._borrower.call(route, payload, terms)
         if result is NOT_RUN:
-            return self.result(self._start(route, encoded, form_number(value), terms, None))
+            return self.result(self._start(route, payload, form, terms, None, blocking=True))
         return result
 
     def start(
         self, route: Route, value: object, terms: Terms, on_done: Callable[[Call], object] | None
     ) -> Call:
         """Capture a value and queue its call. This never waits."""
-        return self._start(route, values.encode(value), form_number(value), terms, on_done)
+        payload, form = capture(value)
+        return self._start(route, payload, form, terms, on_done, blocking=False)
 
     def _start(
         self,
         route: Route,
-        encoded: values.Encoded,
+        payload: bytes | values.Encoded,
         form: int,
         terms: Terms,
         on_done: Callable[[Call], object] | None,
+        blocking: bool,
     ) -> Call:
-        small = encoded.size < INLINE_BYTES
-        payload = encoded.to_bytes() if small else None
-        call = self.core.new_call(route, terms, payload, encoded.size, form)
-        call.on_done = on_done
-        if not small:
-            self._snapshot(call, encoded)
-        with self.connection.lock:
-            self.connection.unattended += on_done is not None
-            self.core.submit(call, time.monotonic())
+        core, connection = self.core, self.connection
+        if isinstance(payload, bytes):
+            call = core.new_call(route, terms, payload, len(payload), form, on_done)
+        else:
+            call = core.new_call(route, terms, None, payload.size, form, on_done)
+            self._snapshot(call, payload, blocking)
+        if on_done is not None:
+            connection.unattended.add(call.id)
+        with connection.lock:
+            core.submit(call, time.monotonic())
         if not call.in_flight:
-            self.connection.follow_up()
+            connection.follow_up()
         return call
 
     def send(self, call: Call) -> None:
@@ -227,11 +228,6 @@ class Session:
         self._drop_snapshot(call)
         self.connection.nudge()
 
-    def attended(self) -> None:
-        """A call that had an `on_done` is over."""
-        with self.connection.lock:
-            self.connection.unattended -= 1
-
     def _upload(self, shipments: list[Shipment]) -> None:
         artifacts = {k: v for shipment in shipments for k, v in shipment.artifacts.items()}
         self._has_shipped = True
@@ -247,21 +243,24 @@ class Session:
                 time.sleep(0.1)
         return None
 
-    def _snapshot(self, call: Call, encoded: values.Encoded) -> None:
-        if len(self._pool) >= 2 * self._max_large:
-            call.snapshot = None, encoded.to_bytes()
-            return
-        ref, view = self._pool.allocate(encoded.size)
-        encoded.write_into(view)
-        call.snapshot = ref, view
-        if self._is_beside_workers():
-            call.value = ref
+    def _snapshot(self, call: Call, encoded: values.Encoded, blocking: bool) -> None:
+        beside_workers = self._is_beside_workers()
+        if blocking and not beside_workers:  # its caller waits, so the value cannot change
+            call.snapshot = Snapshot(encoded.pieces())
+        elif len(self._pool) >= 2 * self._max_large:
+            call.snapshot = Snapshot([encoded.to_bytes()])
+        else:
+            ref, view = self._pool.allocate(encoded.size)
+            encoded.write_into(view)
+            call.snapshot = Snapshot([view], ref.id)
+            if beside_workers:
+                call.value = ref
 
     def _drop_snapshot(self, call: Call) -> None:
         if call.snapshot is not None:
-            ref, call.snapshot = call.snapshot[0], (None, b"")
-            if ref is not None:
-                self._pool.release(ref.id)
+            blob, call.snapshot = call.snapshot.blob, Snapshot([])
+            if blob is not None:
+                self._pool.release(blob)
 
     def _is_beside_workers(self) -> bool:
         here = host_key()
@@ -301,4 +300,5 @@ class Session:
         with self.connection.lock:
             self.core.outbox.append(m.Uploading())
         self.connection.flush_soon()
-        return self.courier.put(node, f"client {session}", call.snapshot[1])
+        assert call.snapshot is not None
+        return self.courier.put(node, f"client {session}", *call.snapshot.pieces)

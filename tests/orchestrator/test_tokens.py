@@ -13,9 +13,10 @@ import pytest
 import orchestrator as orc
 from orchestrator.head.sessions import MAX_GUEST_BYTES
 from orchestrator.workers import values
-from orchestrator.workers.blobs import BlobLost, Pool, open_blob
+from orchestrator.workers.blobs import BlobLost, Pool
 from orchestrator.workers.courier import Courier
 from orchestrator.workers.depot import Depot
+from orchestrator.workers.mappings import open_blob
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.channel import Channel, dial
 from orchestrator.workers.wire.endpoint import Endpoint

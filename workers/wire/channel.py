@@ -7,7 +7,7 @@ import functools
 import select
 import socket
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from ..errors import BY_NAME, AuthError, Error
 from . import handshake
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .tls import Cipher
 
 READ_BYTES = 1 << 16  # larger reads make the allocator call mmap for every message
+FILE_PIECE_BYTES = 1 << 18
 
 T = TypeVar("T")
 Buffer = bytes | bytearray | memoryview
@@ -49,11 +50,22 @@ class Channel:
         with contextlib.suppress(OSError):
             self.sock.shutdown(socket.SHUT_RDWR)
 
-    def send(self, message: object, body: Buffer = b"") -> None:
-        """Send a message. A body must be a flat view of bytes."""
-        self.write(pack(message, len(body)))
-        if len(body):
-            self.write(body)
+    def send(self, message: object, *body: Buffer) -> None:
+        """Send a message. Each piece of a body must be a flat view of bytes."""
+        self.write(pack(message, sum(map(len, body)) if body else 0))
+        for piece in body:
+            self.write(piece)
+
+    def send_file(self, message: object, file: BinaryIO, size: int) -> None:
+        """Send a message whose body is a file's next bytes. Without TLS, they are not copied."""
+        self.write(pack(message, size))
+        if self.cipher is None and size:
+            size -= self.sock.sendfile(file, file.tell(), size)
+        while size and (piece := file.read(min(size, FILE_PIECE_BYTES))):
+            self.write(piece)
+            size -= len(piece)
+        if size:
+            raise ConnectionError(f"{file.name} shrank while it was being sent.")
 
     def write(self, data: Buffer) -> None:
         if self.cipher is None:
@@ -89,8 +101,8 @@ class Channel:
             raise BY_NAME.get(message.kind, Error)(message.text)
         return message
 
-    def exchange(self, request: object, reply: type[T], body: Buffer = b"") -> T:
-        self.send(request, body)
+    def exchange(self, request: object, reply: type[T], *body: Buffer) -> T:
+        self.send(request, *body)
         answer: T = self.expect(reply)
         return answer
 
