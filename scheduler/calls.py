@@ -62,7 +62,7 @@ class Calls:
     def cancel(self, event: Cancelled) -> None:
         mine = self._world.calls.get(event.owner, {})
         for call in [mine[number] for number in event.calls if number in mine]:
-            self.withdraw(call, Status.CANCELLED, "The call was cancelled.", insist=True)
+            self.withdraw(call, Status.CANCELLED, "The call was cancelled.", event.insist)
 
     def forget_owner(self, event: OwnerGone) -> None:
         for call in list(self._world.calls.get(event.owner, {}).values()):

@@ -89,6 +89,7 @@ class Submitted(Event):
 class Cancelled(Event):
     owner: int
     calls: Sequence[int]
+    insist: bool = True  # stop their executions, even those that hold others' calls too
 
 
 @attrs.frozen

@@ -54,20 +54,22 @@ class _Passes:
 class Access:
     def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring
+        # By header. The full token and the call token last as long as the head.
+        self._seen: dict[bytes | None, Grant] = {}
         self.codes = _Passes(CODE_LIFE_S)
         self.sessions = _Passes(SESSION_LIFE_S)
 
     def check(self, request: Request, need: Need) -> None:
         if need is Need.NOTHING:
             return
-        token = bearer(request)
-        grant = self._keyring.grant_of(token)
+        grant = self._seen.get(request.headers.get(b"authorization")) or self._grant_of(request)
         if grant is Grant.ALL or (grant is Grant.CALL and need is Need.CALLS):
             return
         if grant is Grant.CALL:
             raise HttpError(403, "The call token only allows calls to deployed names.")
         if grant is Grant.JOIN:
             raise HttpError(403, "The join token only lets nodes join.")
+        token = bearer(request)
         if need is Need.CODE:
             if not self.codes.honours(token):
                 text = "That is neither the cluster's token nor a sign-in code that is still good."
@@ -75,6 +77,12 @@ class Access:
             self.codes.revoke(token)
         elif not self.sessions.honours(token):
             raise HttpError(401, "The token is wrong. Use one from cluster.json.", _CHALLENGE)
+
+    def _grant_of(self, request: Request) -> Grant | None:
+        grant = self._keyring.grant_of(bearer(request))
+        if grant in (Grant.ALL, Grant.CALL) and len(self._seen) < MAX_PASSES:
+            self._seen[request.headers[b"authorization"]] = grant
+        return grant
 
 
 def bearer(request: Request) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import attrs
 import msgspec
@@ -15,6 +15,7 @@ from orchestrator.scheduler.specs import DEFAULT_PRIORITY
 from orchestrator.workers import values
 from orchestrator.workers.definition import TensorSpec
 from orchestrator.workers.errors import suggestion
+from orchestrator.workers.layouts import Layout, layout_for, shared_layout
 from orchestrator.workers.rows import form_number
 
 from . import tensors
@@ -62,7 +63,7 @@ class _Parameters(msgspec.Struct, frozen=True):
 
 class _Header(msgspec.Struct, frozen=True):
     inputs: list[_Input]
-    id: str | None = None
+    id: Annotated[str, msgspec.Meta(max_length=1024)] | None = None
     parameters: _Parameters = _Parameters()
     outputs: list[_Output] | None = None
 
@@ -70,14 +71,23 @@ class _Header(msgspec.Struct, frozen=True):
 _decode_header = msgspec.json.Decoder(_Header).decode
 
 
+class Terms(NamedTuple):
+    """Calls of equal terms can be submitted together."""
+
+    model: str
+    priority: int
+    timeout_s: float | None
+    affinity: str | None
+    select: tuple[str, ...] | None
+
+
 @attrs.frozen
 class _Verbatim:
-    """Rows of one numeric binary tensor, which need only a head to be encoded values."""
+    """Numeric binary tensors, whose rows need only a head to be encoded values."""
 
-    head: bytes
-    row_bytes: int
+    layout: Layout
+    rows: int
     total_bytes: int
-    form: int
 
 
 @attrs.frozen(eq=False)
@@ -86,12 +96,9 @@ class Order:
 
     model: Model
     id: str | None
-    inputs: list[_Input]
-    outputs: dict[str, bool]  # whether each goes in binary
-    priority: int
-    timeout_s: float | None
-    affinity: str | None
-    select: tuple[str, ...] | None
+    terms: Terms
+    outputs: tuple[str, ...]
+    in_json: frozenset[str]  # the outputs that do not go in binary
     verbatim: _Verbatim | None
 
 
@@ -100,17 +107,12 @@ def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], in
     body = request.body()
     split = _json_length(request, len(body))
     # A client in a loop sends the same JSON before different bytes.
-    recurring = split < min(len(body), REMEMBER_BELOW_BYTES)
-    order = (_remembered_order if recurring else _order)(model, body[:split])
-    raw, rows = memoryview(body)[split:], order.verbatim
-    if rows is not None and len(raw) == rows.total_bytes:
-        step = rows.row_bytes
-        return (
-            order,
-            [rows.head + raw[at : at + step] for at in range(0, len(raw), step)],
-            rows.form,
-        )
-    arrays = _arrays(order, raw)
+    recurring = split < REMEMBER_BELOW_BYTES and split < len(body)
+    order, inputs = (_remembered_order if recurring else _order)(model, body[:split])
+    raw, verbatim = memoryview(body)[split:], order.verbatim
+    if verbatim is not None and len(raw) == verbatim.total_bytes:
+        return order, verbatim.layout.encode(raw, verbatim.rows), verbatim.layout.form
+    arrays = _arrays(model, inputs, raw)
     columns = {name: tensors.to_items(array, model.batched) for name, array in arrays.items()}
     if model.inputs.bare:
         (items,) = columns.values()
@@ -124,21 +126,20 @@ def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], in
 def write_response(order: Order, results: list[Any]) -> Response:
     """`results` are encoded values, one for each item."""
     model = order.model
-    if (
-        model.outputs.bare
-        and all(order.outputs.values())
-        and (raw := _raw_response(order, results))
-    ):
-        return raw
+    if not order.in_json and (layout := shared_layout(results)):
+        describe = _remembered_description if order.id is None else _describe
+        if description := describe(model, order.id, order.outputs, layout, len(results)):
+            headers, header, places = description
+            return Response([header, *[each[at] for at in places for each in results]], headers)
     items = [values.decode(result, share=True) for result in results]
     described, raws, finite = [], [], True
-    for name, binary in order.outputs.items():
+    for name in order.outputs:
         spec = model.outputs.tensors[name]
         column = items if model.outputs.bare else [item[name] for item in items]
         try:
             array = tensors.from_items(spec, column, model.batched)
-            tensor = {"name": name, "datatype": DATATYPES[spec.dtype], "shape": array.shape}
-            if binary:
+            tensor = _tensor(name, spec, array.shape)
+            if name not in order.in_json:
                 raws.append(tensors.to_binary(array))
                 described.append(tensor | {"parameters": {"binary_data_size": len(raws[-1])}})
             else:
@@ -151,34 +152,29 @@ def write_response(order: Order, results: list[Any]) -> Response:
     return Response([header, *raws], _BINARY % len(header) if raws else JSON)
 
 
-def _raw_response(order: Order, results: list[Any]) -> Response | None:
-    """If every result is a bare array of one layout, their bytes are the tensor as they stand."""
-    start = 4 + int.from_bytes(results[0][:4], "little")
-    head, size = bytes(results[0][: min(start, REMEMBER_BELOW_BYTES)]), len(results[0])
-    if any([len(result) != size or result[:start] != head for result in results[1:]]):
-        return None
-    describe = _remembered_raw_header if order.id is None else _raw_header
-    header = describe(order.model, order.id, head, len(results), size - start)
-    if header is None:
-        return None
-    return Response([header, *[result[start:] for result in results]], _BINARY % len(header))
+def _describe(
+    model: Model, id: str | None, outputs: tuple[str, ...], layout: Layout, rows: int
+) -> tuple[bytes, bytes, list[slice]] | None:
+    """The HTTP headers, the JSON, and where each output lies, if results need no converting."""
+    described, places = [], []
+    for name in outputs:
+        spec = model.outputs.tensors[name]
+        field = layout.fields.get(None if model.outputs.bare else name)
+        if field is None or tensors.is_text(spec) or field.dtype != spec.dtype:
+            return None
+        tensor = _tensor(name, spec, (rows, *field.shape) if model.batched else field.shape)
+        size = rows * (field.stop - field.start)
+        described.append(tensor | {"parameters": {"binary_data_size": size}})
+        places.append(slice(field.start, field.stop))
+    header = msgspec.json.encode(_reply(model, id, described))
+    return _BINARY % len(header), header, places
 
 
-def _raw_header(model: Model, id: str | None, head: bytes, rows: int, size: int) -> bytes | None:
-    [(name, spec)] = model.outputs.tensors.items()
-    layout = None if tensors.is_text(spec) else values.bare_array(head)
-    if layout is None or layout[0] != spec.dtype:  # as it is in another byte order
-        return None
-    tensor = {
-        "name": name,
-        "datatype": DATATYPES[spec.dtype],
-        "shape": (rows, *layout[1]) if model.batched else layout[1],
-        "parameters": {"binary_data_size": rows * size},
-    }
-    return msgspec.json.encode(_reply(model, id, [tensor]))
+_remembered_description = functools.lru_cache(maxsize=256)(_describe)
 
 
-_remembered_raw_header = functools.lru_cache(maxsize=256)(_raw_header)
+def _tensor(name: str, spec: TensorSpec, shape: tuple[int, ...]) -> dict[str, Any]:
+    return {"name": name, "datatype": DATATYPES[spec.dtype], "shape": shape}
 
 
 def _reply(model: Model, id: str | None, outputs: list[Any]) -> dict[str, Any]:
@@ -219,7 +215,7 @@ def _parse(text: bytes) -> _Header:
         raise HttpError(400, f"The request's JSON is not valid: {error}.") from None
 
 
-def _order(model: Model, text: bytes) -> Order:
+def _order(model: Model, text: bytes) -> tuple[Order, list[_Input]]:
     header = _parse(text)
     given = header.parameters
     wanted = header.outputs or [_Output(name) for name in model.outputs.tensors]
@@ -231,31 +227,35 @@ def _order(model: Model, text: bytes) -> Order:
     if model.batched:
         _check_rows(inputs)
     wishes = {output.name: output.parameters.binary_data for output in wanted}
-    return Order(
-        model=model,
-        id=header.id,
-        inputs=inputs,
-        outputs={k: given.binary_data_output if v is None else v for k, v in wishes.items()},
+    binary = {k: given.binary_data_output if v is None else v for k, v in wishes.items()}
+    terms = Terms(
+        model=model.name,
         priority=given.priority or DEFAULT_PRIORITY,
         timeout_s=given.timeout / 1e6 or None,
         affinity=ascii(given.sequence_id) if given.sequence_id else None,  # as clients spell it
         select=tuple(wishes) if len(wishes) < len(model.outputs.tensors) else None,
-        verbatim=_verbatim(model, inputs[0]),
     )
+    in_json = frozenset(name for name in wishes if not binary[name])
+    return Order(model, header.id, terms, tuple(wishes), in_json, _verbatim(model, inputs)), inputs
 
 
 _remembered_order = functools.lru_cache(maxsize=256)(_order)
 
 
-def _verbatim(model: Model, tensor: _Input) -> _Verbatim | None:
-    spec, size = model.inputs.tensors[tensor.name], tensor.parameters.binary_data_size
-    if not (model.inputs.bare and spec.shape and size) or tensor.datatype in _CONVERTED:
-        return None
-    dtype, shape = np.dtype(spec.dtype), tuple(tensor.shape[model.batched :])
-    if size != math.prod(tensor.shape) * dtype.itemsize:
-        return None
-    row = np.broadcast_to(dtype.type(), shape)
-    return _Verbatim(values.array_head(dtype.str, shape), row.nbytes, size, form_number(row))
+def _verbatim(model: Model, inputs: list[_Input]) -> _Verbatim | None:
+    item, total = {}, 0
+    for tensor in inputs:
+        size = tensor.parameters.binary_data_size
+        if not size or tensor.datatype in _CONVERTED:
+            return None
+        dtype = np.dtype(model.inputs.tensors[tensor.name].dtype)
+        if size != math.prod(tensor.shape) * dtype.itemsize:
+            return None
+        item[tensor.name] = np.broadcast_to(dtype.type(), tensor.shape[model.batched :])[()]
+        total += size
+    layout = layout_for(item[inputs[0].name] if model.inputs.bare else item)
+    rows = inputs[0].shape[0] if model.batched else 1
+    return None if layout is None else _Verbatim(layout, rows, total)
 
 
 def _check_names(model: Model, what: str, side: Side, named: list[_Input] | list[_Output]) -> None:
@@ -282,10 +282,8 @@ def _conforming(model: Model, tensor: _Input) -> _Input:
     if (tensor.data is None) == (tensor.parameters.binary_data_size is None):
         raise HttpError(400, f"{subject} needs either data or parameters.binary_data_size.")
     want, have = _shape(model, spec), tensor.shape
-    if not spec.shape and have[len(want) :] == [
-        1
-    ]:  # Triton has no scalars, so its users add an axis
-        have = have[:-1]
+    if not spec.shape and have[len(want) :] == [1]:
+        have = have[:-1]  # Triton has no scalars, so its users add an axis
     if len(have) != len(want) or any(w not in (-1, h) for w, h in zip(want, have, strict=True)):
         hint = " Its first axis counts rows." if model.batched else ""
         raise HttpError(400, f"{subject} must have shape {want}, not {tensor.shape}.{hint}")
@@ -306,10 +304,10 @@ def _check_rows(inputs: list[_Input]) -> None:
         raise HttpError(400, f"A request has from 1 to {MAX_ROWS} rows, not {inputs[0].shape[0]}.")
 
 
-def _arrays(order: Order, raw: memoryview) -> dict[str, NDArray]:
+def _arrays(model: Model, inputs: list[_Input], raw: memoryview) -> dict[str, NDArray]:
     arrays, at = {}, 0
-    for tensor in order.inputs:
-        spec, size = order.model.inputs.tensors[tensor.name], tensor.parameters.binary_data_size
+    for tensor in inputs:
+        spec, size = model.inputs.tensors[tensor.name], tensor.parameters.binary_data_size
         try:
             if size is None:
                 array = tensors.from_json(spec, tensor.shape, tensor.data or [])

@@ -61,13 +61,14 @@ class Request:
     pieces: list[bytes] = attrs.Factory(list)
     size: int = 0  # of the body so far
     keep_alive: bool = False
-    trusted: bool = False  # it has shown a good token
+    trusted: bool = False  # it has shown a good token; no other request's body is kept
     route: Any = None  # what the parser's gate made of the head
-    refusal: HttpError | None = None  # what it raised instead; the body is then thrown away
+    refusal: HttpError | None = None  # what it raised instead
 
     def body(self) -> bytes:
-        data = b"".join(self.pieces)
-        self.pieces = [data]
+        if len(self.pieces) != 1:
+            self.pieces = [b"".join(self.pieces)]
+        data = self.pieces[0]
         coding = self.headers.get(b"content-encoding")
         return data if coding is None else _decompressed(data, coding.lower())
 
@@ -104,14 +105,19 @@ class Parser:
         self._gate = gate
         self._parser = httptools.HttpRequestParser(self)
         self._complete: list[Request] = []
+        self._usual: tuple[bytes, Request] | None = None  # the last head, and what it meant
         self._head_bytes = 0
         self._unexplained_bytes = 0  # httptools keeps an unfinished header to itself
         self.partial = Request()
+        self.midway = False  # between a request's first byte and its last
         self.in_body = False
         self.owes_continue = False
 
     def feed(self, data: bytes) -> list[Request]:
         """The requests that `data` completes. Nothing may follow one that is not kept alive."""
+        if (again := self._repeated(data)) is not None:
+            return [again]
+        from_the_start = not self.midway
         self._unexplained_bytes += len(data)
         try:
             self._parse(data)
@@ -119,8 +125,33 @@ class Parser:
                 raise _head_too_large()
         except HttpError as error:
             self._complete.append(Request(refusal=error))
-        complete, self._complete = self._complete, []
+        complete, self._complete, self._usual = self._complete, [], None
+        if from_the_start and len(complete) == 1 and complete[0].keep_alive:
+            self._remember(data, complete[0])
         return complete
+
+    def _remember(self, data: bytes, request: Request) -> None:
+        """A client in a loop sends one head again and again, and each request in one piece."""
+        length = data.find(b"\r\n\r\n") + 4
+        if length + request.size == len(data) and not self.midway:
+            self._usual = data[:length], attrs.evolve(request, pieces=[])
+
+    def _repeated(self, data: bytes) -> Request | None:
+        if self._usual is None:
+            return None
+        head, last = self._usual
+        if len(data) != len(head) + last.size or not data.startswith(head):
+            return None
+        pieces = [data[len(head) :]]
+        request = Request(last.method, last.target, last.headers, pieces, last.size, True)
+        self._pass_gate(request)
+        return request
+
+    def _pass_gate(self, request: Request) -> None:
+        try:
+            request.route = self._gate(request)
+        except HttpError as error:
+            request.refusal = error
 
     def _parse(self, data: bytes) -> None:
         try:
@@ -145,6 +176,9 @@ class Parser:
 
     # httptools calls the rest.
 
+    def on_message_begin(self) -> None:
+        self.midway = True
+
     def on_url(self, piece: bytes) -> None:
         self.partial.target += piece
         self._head_bytes += len(piece)
@@ -161,10 +195,7 @@ class Parser:
         self.in_body, self._unexplained_bytes = True, 0
         request.method = self._parser.get_method()
         request.keep_alive = self._parser.should_keep_alive()
-        try:
-            request.route = self._gate(request)
-        except HttpError as error:
-            request.refusal = error
+        self._pass_gate(request)
         if int(request.headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
             raise request.refusal or too_large("A body", MAX_BODY_BYTES)
         if b"expect" in request.headers:
@@ -178,13 +209,13 @@ class Parser:
         self._unexplained_bytes = 0
         if request.size > MAX_BODY_BYTES:
             raise request.refusal or too_large("A body", MAX_BODY_BYTES)
-        if request.refusal is None:
+        if request.trusted and request.refusal is None:
             request.pieces.append(piece)
 
     def on_message_complete(self) -> None:
         self._complete.append(self.partial)
         self.partial = Request()
-        self.in_body = self.owes_continue = False
+        self.midway = self.in_body = self.owes_continue = False
         self._head_bytes = self._unexplained_bytes = 0
 
 

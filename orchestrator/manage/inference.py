@@ -1,14 +1,17 @@
 """Inference requests as calls, in the same queues as those of native clients.
 
-A small request needs no task: the connection's reader submits it, and the scheduler's answer
-writes the response. Large ones are converted and moved in threads.
+A small request needs no task: the port's reader queues it, and the scheduler's answer writes the
+response. Large ones are converted and moved in threads.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import math
 import random
+import time
+from collections import defaultdict
+from collections.abc import Iterable
 
 import attrs
 import trio
@@ -22,7 +25,7 @@ from orchestrator.workers.blobs import INLINE_BYTES, BlobLost
 from orchestrator.workers.courier import Courier
 from orchestrator.workers.errors import Error
 
-from .codec import Order, read_request, write_response
+from .codec import Order, Terms, read_request, write_response
 from .http import HttpError, Request, Response
 from .model import Model
 from .server import Connection
@@ -32,6 +35,7 @@ THREAD_FROM_BYTES = 256 << 10
 MAX_INLINE_BATCH_BYTES = 32 << 20  # items that could make a larger batch go to a node's depot
 MAX_SENDS = 3
 MAX_ROWS_IN_FLIGHT = 1 << 20
+MAX_CONVERSIONS = 4  # at once: each may take several times the size of a body
 
 _HTTP_STATUS: dict[int, int] = {
     Status.TIMEOUT: 503,
@@ -44,137 +48,142 @@ _HTTP_STATUS: dict[int, int] = {
 
 @attrs.define(eq=False)
 class _Flight:
-    """A request between its submission and its response. A call's id is its row."""
+    """A request between its submission and its response."""
 
+    connection: Connection
     order: Order
     items: list[bytes]
     form: int
     began: float
-    results: dict[int, Cargo] = attrs.Factory(dict)
+    results: dict[int, Cargo]  # by row
+    owner: int = 0
+    first_call: int = 0  # the id of the call for row 0
     awaited: int = 0
     sends: int = 0
     failure: HttpError | None = None
 
 
 class Inference:
+    """A request of many rows is an owner of calls, who takes turns with the cluster's clients.
+
+    Requests of one row share an owner, so that the scheduler handles them together. That is as
+    fair among them, since each connection has only one at a time.
+    """
+
     def __init__(
         self, hub: Hub, sessions: Sessions, courier: Courier, statistics: Statistics
     ) -> None:
-        self.hub = hub
-        self.sessions = sessions
-        self.courier = courier
-        self.statistics = statistics
-        self.rows_in_flight = 0
-        self._callers: dict[Connection, _Caller] = {}
-        self._unsettled = trio.lowlevel.ParkingLot()
-        hub.nursery.start_soon(self._settle_together)
+        self._hub = hub
+        self._sessions = sessions
+        self._courier = courier
+        self._statistics = statistics
+        self._shared_owner = sessions.add_owner(self._take)
+        self._spare_owners: list[int] = []
+        self._next_call = 0
+        self._flights: dict[int, _Flight] = {}  # by unanswered call
+        self._gathered: defaultdict[tuple[int, Terms], list[events.Item]] = defaultdict(list)
+        self._submitter = trio.lowlevel.ParkingLot()
+        self._converting = trio.CapacityLimiter(MAX_CONVERSIONS)
+        hub.nursery.start_soon(self._submit_together)
 
     def infer(self, connection: Connection, request: Request, model: Model) -> None:
-        caller = self._callers.get(connection)
-        if caller is None:
-            caller = self._callers[connection] = _Caller(self, connection)
-            connection.on_closed.append(lambda: self._callers.pop(connection).close())
-        if request.size < THREAD_FROM_BYTES and b"content-encoding" not in request.headers:
-            caller.begin(model, request)
-        else:
-            connection.reply_later(caller.begin_large, model, request)
+        began = time.monotonic()
+        if request.size >= THREAD_FROM_BYTES or b"content-encoding" in request.headers:
+            return connection.reply_later(self._infer_large, connection, request, model, began)
+        order, items, form = read_request(model, request)
+        return self._send(_Flight(connection, order, items, form, began, {}), enumerate(items))
 
-    def settle(self, new_rows: int) -> None:
-        """A lone request is planned at once. Under load, one pass serves many."""
-        if self.rows_in_flight > new_rows:
-            self._unsettled.unpark()
-        else:
-            self.hub.settle()
-
-    async def _settle_together(self) -> None:
-        while True:
-            self.hub.settle()
-            await self._unsettled.park()
-
-
-class _Caller:
-    """One connection as the scheduler sees it: an owner of calls, who takes turns with others."""
-
-    def __init__(self, inference: Inference, connection: Connection) -> None:
-        self._inference = inference
-        self._hub = inference.hub
-        self._connection = connection
-        self._owner = inference.sessions.add_owner(self._take)
-        self._flight: _Flight | None = None
-
-    def begin(self, model: Model, request: Request) -> None:
-        flight = _Flight(*read_request(model, request), trio.current_time())
-        self._submit(flight, [(r, c, len(c), flight.form) for r, c in enumerate(flight.items)])
-
-    async def begin_large(self, model: Model, request: Request) -> None:
-        began = trio.current_time()
-        read = await trio.to_thread.run_sync(read_request, model, request)
+    async def _infer_large(
+        self, connection: Connection, request: Request, model: Model, began: float
+    ) -> None:
+        order, items, form = await trio.to_thread.run_sync(
+            read_request, model, request, limiter=self._converting
+        )
         request.pieces.clear()
-        await self._send_unanswered(_Flight(*read, began))
+        connection.hold(sum(map(len, items)))  # more than the body, if that was compressed
+        await self._send_unanswered(_Flight(connection, order, items, form, began, {}))
 
-    def close(self) -> None:
-        if self._flight is not None:
-            self._inference.rows_in_flight -= self._flight.awaited
-            self._flight = None
-        self._inference.sessions.remove_owner(self._owner)
-
-    def _submit(self, flight: _Flight, items: list[events.Item]) -> None:
-        if self._inference.rows_in_flight + len(items) > MAX_ROWS_IN_FLIGHT:
+    def _send(self, flight: _Flight, cargoes: Iterable[tuple[int, Cargo]]) -> None:
+        """A lone request is submitted at once. Under load, one pass serves many."""
+        flights, items, first = self._flights, flight.items, self._next_call
+        if len(flights) + len(items) > MAX_ROWS_IN_FLIGHT:
             text = f"The head holds its limit of {MAX_ROWS_IN_FLIGHT:,} unanswered rows. Try again."
             raise HttpError(503, text)
-        order = flight.order
-        flight.awaited = len(items)
+        is_alone = not flights
+        flight.owner = self._shared_owner if len(items) == 1 else self._spare_owner()
+        flight.first_call, self._next_call = first, first + len(items)
+        flight.awaited = len(items) - len(flight.results)
         flight.sends += 1
-        self._flight = flight
-        self._inference.rows_in_flight += len(items)
-        self._hub.apply(
-            events.Submitted(
-                self._owner,
-                order.model.name,
-                items,
-                order.priority,
-                order.timeout_s,
-                order.affinity,
-                order.select,
-            )
-        )
-        self._inference.settle(len(items))
+        flight.connection.withdraw = functools.partial(self._withdraw, flight)
+        if not (is_alone or self._gathered):
+            self._submitter.unpark()
+        gathered = self._gathered[flight.owner, flight.order.terms]
+        for row, cargo in cargoes:
+            flights[first + row] = flight
+            gathered.append((first + row, cargo, len(items[row]), flight.form))
+        if is_alone:
+            self._submit()
+
+    def _spare_owner(self) -> int:
+        spare = self._spare_owners
+        return spare.pop() if spare else self._sessions.add_owner(self._take)
+
+    async def _submit_together(self) -> None:
+        while True:
+            self._submit()
+            await self._submitter.park()
+
+    def _submit(self) -> None:
+        gathered, self._gathered = self._gathered, defaultdict(list)
+        for (owner, (model, priority, timeout_s, affinity, select)), items in gathered.items():
+            event = events.Submitted(owner, model, items, priority, timeout_s, affinity, select)
+            self._hub.apply(event)
+        self._hub.settle()
+
+    def _withdraw(self, flight: _Flight) -> None:
+        if flight.awaited and not self._hub.stopping.is_set():
+            self._submit()
+            calls = range(flight.first_call, flight.first_call + len(flight.items))
+            self._hub.happen(events.Cancelled(flight.owner, calls, insist=False))
 
     def _take(self, answers: Answers) -> None:
         """Runs among the scheduler's effects, so it must neither raise nor start an event."""
-        flight = self._flight
-        if flight is None:
-            return
-        for row, status, cargo in answers:
+        for call, status, cargo in answers:
+            flight = self._flights.pop(call)
+            row = call - flight.first_call
             if not status:
                 flight.results[row] = cargo  # type: ignore[assignment]
             elif status != Status.LOST and flight.failure is None:
                 where = f"Row {row}: " if len(flight.items) > 1 else ""
                 flight.failure = HttpError(_HTTP_STATUS.get(status, 500), f"{where}{cargo}")
-        flight.awaited -= len(answers)
-        self._inference.rows_in_flight -= len(answers)
-        if not flight.awaited:
-            self._flight = None
-            try:
-                self._conclude(flight)
-            except Exception as error:
-                self._count(flight, succeeded=False)
-                self._connection.fail(error)
+            flight.awaited -= 1
+            if not flight.awaited:
+                try:
+                    self._conclude(flight)
+                except Exception as error:
+                    self._count(flight, succeeded=False)
+                    flight.connection.fail(error)
 
     def _conclude(self, flight: _Flight) -> None:
+        if flight.owner != self._shared_owner:
+            self._spare_owners.append(flight.owner)
         if flight.failure is not None:
             raise flight.failure
-        results = [flight.results.get(row) for row in range(len(flight.items))]
-        size = sum([len(each) if type(each) is bytes else math.inf for each in results])
+        results, size = [], 0
+        for row in range(len(flight.items)):
+            results.append(result := flight.results.get(row))
+            size += len(result) if type(result) is bytes else THREAD_FROM_BYTES
         if size < THREAD_FROM_BYTES:
-            self._connection.reply(write_response(flight.order, results))
+            flight.connection.reply(write_response(flight.order, results))
             self._count(flight, succeeded=True)
         else:
-            self._connection.reply_later(self._conclude_large, flight)
+            flight.connection.reply_later(self._conclude_large, flight)
 
     async def _conclude_large(self, flight: _Flight) -> Response | None:
         try:
-            response = await trio.to_thread.run_sync(self._collect, flight)
+            response = await trio.to_thread.run_sync(
+                self._collect, flight, limiter=self._converting
+            )
             if response is None:
                 await self._send_unanswered(flight)
                 return None
@@ -186,10 +195,10 @@ class _Caller:
 
     def _collect(self, flight: _Flight) -> Response | None:
         """The response; or None, with only those results left that were not lost on the way."""
-        fetch, fetched = self._inference.courier.fetch, {}
+        fetched = {}
         for row, cargo in list(flight.results.items()):
             try:
-                fetched[row] = fetch(cargo.ref) if isinstance(cargo, Held) else cargo
+                fetched[row] = self._courier.fetch(cargo.ref) if isinstance(cargo, Held) else cargo
             except BlobLost:
                 del flight.results[row]
         if len(fetched) < len(flight.items):
@@ -197,33 +206,34 @@ class _Caller:
         return write_response(flight.order, [fetched[row] for row in range(len(fetched))])
 
     async def _send_unanswered(self, flight: _Flight) -> None:
-        if flight.sends >= (MAX_SENDS if flight.order.affinity is None else 1):
+        if flight.sends >= (MAX_SENDS if flight.order.terms.affinity is None else 1):
             raise HttpError(503, "A large value was lost between nodes. Send the request again.")
-        items: list[events.Item] = [
-            (row, await self._place(flight.order, item), len(item), flight.form)
+        cargoes = [
+            (row, await self._place(flight, item))
             for row, item in enumerate(flight.items)
             if row not in flight.results
         ]
-        if not self._connection.link.closed:
-            self._submit(flight, items)
+        if not flight.connection.link.closed:
+            self._send(flight, cargoes)
 
-    async def _place(self, order: Order, item: bytes) -> Cargo:
-        size, world, link = len(item), self._hub.world, self._connection.link
-        if (
-            size < INLINE_BYTES
-            or size * (order.model.max_batch_size or 1) <= MAX_INLINE_BATCH_BYTES
-        ):
+    async def _place(self, flight: _Flight, item: bytes) -> Cargo:
+        order, link, world = flight.order, flight.connection.link, self._hub.world
+        largest_batch = len(item) * (order.model.max_batch_size or 1)
+        if len(item) < INLINE_BYTES or largest_batch <= MAX_INLINE_BATCH_BYTES:
             return item
+        owner, cause = f"client {self._shared_owner}", "The cluster has no nodes."
+        patience_s = order.terms.timeout_s or math.inf
         for _ in range(MAX_SENDS):
-            await until(lambda: self._depots(order) or link.closed, order.timeout_s or math.inf)
+            await until(lambda: self._depots(order) or link.closed, patience_s)
             if link.closed or not world.nodes:
                 break
-            with contextlib.suppress(OSError, Error):
-                put = self._inference.courier.put
-                node = random.choice(self._depots(order) or list(world.nodes))
-                ref = await trio.to_thread.run_sync(put, node, f"client {self._owner}", item)
+            node = random.choice(self._depots(order) or list(world.nodes))
+            try:
+                ref = await trio.to_thread.run_sync(self._courier.put, node, owner, item)
                 return self._hub.blobs.hold(ref)
-        raise HttpError(503, "No node could take this request's large values.")
+            except (OSError, Error) as error:
+                cause = str(error)
+        raise HttpError(503, f"No node could take this request's large values. {cause}")
 
     def _depots(self, order: Order) -> list[str]:
         """The nodes where the first step runs; failing those, any."""
@@ -233,5 +243,6 @@ class _Caller:
         return [node.spec.name for node in nodes or world.nodes.values() if not node.draining]
 
     def _count(self, flight: _Flight, succeeded: bool) -> None:
-        seconds = trio.current_time() - flight.began
-        self._inference.statistics.count_request(flight.order.model.name, succeeded, seconds)
+        timed = self._statistics.requests[flight.order.terms.model, succeeded]
+        timed.count += 1
+        timed.seconds += time.monotonic() - flight.began

@@ -1,10 +1,15 @@
-"""HTTP connections. Each has one task, which reads; whoever has an answer writes it."""
+"""HTTP connections. Whoever has an answer writes it.
+
+Each connection has a task, but waking one costs more than all else that a small request needs.
+So between requests the task dozes, and one reader begins the plain requests of all connections.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import math
+import select
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -15,6 +20,7 @@ from orchestrator.head.membership import WrongState
 from orchestrator.scheduler.limits import size_text
 from orchestrator.workers import errors
 from orchestrator.workers.wire.channel import READ_BYTES
+from orchestrator.workers.wire.link import Link
 from orchestrator.workers.wire.listen import Visitor
 
 from .http import CONTINUE, HttpError, Parser, Request, Response
@@ -24,6 +30,7 @@ log = logging.getLogger(__name__)
 JOIN_BELOW_BYTES = 64 << 10  # larger pieces of a response are written one by one, uncopied
 BODY_READ_BYTES = 1 << 20
 LINGER_S = 2.0
+READS_PER_PASS = 128  # after which the head's other tasks get a turn
 
 _STATUS_OF: dict[type[Exception], int] = {
     errors.ConfigError: 400,
@@ -52,7 +59,11 @@ class Server:
         self.limits = limits
         self.held_bytes = 0
         self._connections: set[Connection] = set()
+        self._dozing: dict[int, Connection] = {}  # by descriptor
+        self._poll = select.epoll()
+        self.idle_until = math.inf  # for a connection that falls idle now
         nursery.start_soon(self._sweep)
+        nursery.start_soon(self._read_for_dozers)
 
     async def converse(self, visitor: Visitor) -> None:
         """Serve a connection until it ends."""
@@ -62,18 +73,35 @@ class Server:
             return await connection.refuse(HttpError(503, text))
         self._connections.add(connection)
         try:
-            await connection.serve()
+            with connection.scope:
+                await connection.serve()
         finally:
             self._connections.remove(connection)
             connection.close()
 
+    def watch(self, connection: Connection) -> None:
+        self._poll.register(connection.link.sock, select.EPOLLIN)
+        self._dozing[connection.link.sock.fileno()] = connection
+
+    def unwatch(self, connection: Connection) -> None:
+        if self._dozing.pop(connection.link.sock.fileno(), None):
+            self._poll.unregister(connection.link.sock)
+
+    async def _read_for_dozers(self) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._poll)
+            for descriptor, _ in self._poll.poll(0, READS_PER_PASS):
+                self._dozing[descriptor].read_while_dozing()
+
     async def _sweep(self) -> None:
         """One timer for all connections costs less than a deadline on every read."""
+        every_s = self.limits.patience_s / 4
         while True:
-            await trio.sleep(self.limits.patience_s / 4)
+            self.idle_until = trio.current_time() + every_s + self.limits.idle_s
+            await trio.sleep(every_s)
             for connection in self._connections:
                 if connection.expires_at < trio.current_time():
-                    connection.link.close()
+                    connection.scope.cancel()
 
 
 class Connection:
@@ -83,17 +111,19 @@ class Connection:
         self.link = visitor.link
         self._stranger: Visitor | None = visitor
         self.expires_at = trio.current_time() + server.limits.patience_s
-        self.on_closed: list[Callable[[], None]] = []
+        self.scope = trio.CancelScope()
+        self.withdraw: Callable[[], None] | None = None  # for a request that is never answered
         self._server = server
         self._parser = Parser(server.gate)
         self._current: Request | None = None
+        self._arrived: list[Request] = []  # while it dozed
+        self._roused = trio.lowlevel.ParkingLot()
         self._answered = trio.lowlevel.ParkingLot()
         self._held_bytes = 0
 
     async def serve(self) -> None:
         while True:
-            most = BODY_READ_BYTES if self._parser.partial.size else READ_BYTES
-            requests = self._parser.feed(await self.link.read_some(most))
+            requests = await self._receive()
             while requests:
                 if self._current is not None or self.link.backlog:
                     await self._finish()
@@ -103,11 +133,31 @@ class Connection:
                 if not requests[0].keep_alive:
                     return await self._hang_up(linger=not requests[0].method)
                 del requests[0]
-            if self._parser.partial.target:
+            if self._parser.midway:
                 await self._expect_more()
 
+    def read_while_dozing(self) -> None:
+        """Begin a whole request that has nothing to wait for. All else is for the task."""
+        try:
+            requests = self._parser.feed(_read_now(self.link))
+        except BlockingIOError:
+            return
+        except Exception as error:  # the reader serves others too, so it must live
+            if not isinstance(error, OSError):
+                log.exception("Dropped an HTTP connection.")
+            self._server.unwatch(self)
+            self.scope.cancel()
+            return
+        is_free = self._current is None and not self.link.backlog and not self._parser.midway
+        if is_free and len(requests) == 1 and requests[0].keep_alive:
+            self._begin(requests[0])
+        else:
+            self._server.unwatch(self)
+            self._arrived = requests
+            self._roused.unpark()
+
     def reply(self, response: Response) -> None:
-        request, self._current = self._current, None
+        request, self._current, self.withdraw = self._current, None, None
         if request is None:
             return
         body = response.body
@@ -121,7 +171,7 @@ class Connection:
             for piece in (head, *body):
                 self.link.write(piece)
         self._hold(0)
-        self.expires_at = trio.current_time() + self._server.limits.idle_s
+        self.expires_at = self._server.idle_until
         if self._answered:
             self._answered.unpark()
 
@@ -152,8 +202,29 @@ class Connection:
         self._current = None
         self._hold(0)
         self.link.close()
-        for observer in self.on_closed:
-            observer()
+        if self.withdraw is not None:
+            self.withdraw()
+
+    def hold(self, size: int) -> None:
+        """Count `size` bytes for the present request, or raise if the head has no room."""
+        self._hold(0 if self.link.closed else size)
+        if self._server.held_bytes > self._server.limits.held_bytes:
+            self._hold(0)
+            limit = size_text(self._server.limits.held_bytes)
+            text = f"The head holds its limit of {limit} of unanswered requests. Try again."
+            raise HttpError(503, text)
+
+    async def _receive(self) -> list[Request]:
+        cipher = self.link.cipher
+        if self._stranger is not None or self._parser.midway or (cipher and cipher.buffered):
+            most = BODY_READ_BYTES if self._parser.partial.size else READ_BYTES
+            return self._parser.feed(await self.link.read_some(most))
+        self._server.watch(self)
+        try:
+            await self._roused.park()
+        finally:
+            self._server.unwatch(self)
+        return self._arrived
 
     def _admit(self, request: Request) -> bool:
         if request.trusted and self._stranger is not None:
@@ -163,7 +234,7 @@ class Connection:
 
     def _begin(self, request: Request) -> None:
         self._current, self.expires_at = request, math.inf
-        self._hold(request.size)
+        self._hold(request.size if request.pieces else 0)
         if request.refusal is not None:
             return self.reply(request.refusal.response)
         try:
@@ -188,12 +259,10 @@ class Connection:
             parser.owes_continue = False
             self.link.write(CONTINUE)
         if parser.partial.pieces:
-            self._hold(parser.partial.size)
-            if self._server.held_bytes > limits.held_bytes:
-                limit = size_text(limits.held_bytes)
-                text = f"The head holds its limit of {limit} of unanswered requests. Try again."
-                parser.partial.refusal, parser.partial.pieces = HttpError(503, text), []
-                self._hold(0)
+            try:
+                self.hold(parser.partial.size)
+            except HttpError as error:
+                parser.partial.refusal, parser.partial.pieces = error, []
 
     async def _hang_up(self, linger: bool) -> None:
         """Closing on a request that is still arriving would reset it, and lose the response."""
@@ -205,3 +274,13 @@ class Connection:
     def _hold(self, size: int) -> None:
         self._server.held_bytes += size - self._held_bytes
         self._held_bytes = size
+
+
+def _read_now(link: Link) -> bytes:
+    data = link.sock.recv(READ_BYTES)
+    if not data:
+        raise ConnectionError("The connection closed.")
+    if link.cipher is None:
+        return data
+    link.cipher.feed(data)
+    return link.cipher.open(2 * READ_BYTES)  # with room for a record that had begun to arrive

@@ -13,7 +13,7 @@ import trio
 from orchestrator.head.hub import Hub
 from orchestrator.head.runners import Runners
 from orchestrator.scheduler.state import Execution, Stage
-from orchestrator.workers.wire.messages import Report
+from orchestrator.workers.wire.messages import Report, Timing
 
 SECONDS_BOUNDS = tuple(float(f"{m}e{e}") for e in range(-4, 3) for m in (1, 2.5, 5))
 ROWS_BOUNDS = tuple(float(1 << power) for power in range(13))
@@ -34,6 +34,10 @@ class Histogram:
         for sample in samples:
             counts[bisect_left(bounds, sample)] += 1
         self.total += sum(samples)
+
+    def observe_repeated(self, sample: float, times: int) -> None:
+        self.counts[bisect_left(self.bounds, sample)] += times
+        self.total += sample * times
 
     @property
     def count(self) -> int:
@@ -82,6 +86,15 @@ class Tally:
         """How many items `succeeded` and `failed`, and how many `crashes` there were."""
         return sum(map(_totals, self.stages), self.unloaded)
 
+    def count_batches(self, rows: int, timings: list[Timing]) -> None:
+        self.batches.observe_repeated(rows, len(timings))
+        phases = self.phases[rows]
+        phases.count += len(timings)
+        for _, began, ready, computed, stored in timings:
+            phases.input_s += ready - began
+            phases.compute_s += computed - ready
+            phases.output_s += stored - computed
+
     def sample(self, seconds: float) -> None:
         totals, ordered = self.totals(), sorted(self.latencies)
         items = totals["succeeded"] + totals["failed"]
@@ -114,11 +127,6 @@ class Statistics:
             del self._by_name[name]
         return dict(self._by_name)
 
-    def count_request(self, model: str, succeeded: bool, seconds: float) -> None:
-        timed = self.requests[model, succeeded]
-        timed.count += 1
-        timed.seconds += seconds
-
     def _adopt(self, stage: Stage) -> Tally:
         tally = self._by_stage[stage] = self._by_name[stage.spec.name]
         tally.stages.append(stage)
@@ -129,22 +137,26 @@ class Statistics:
         tally = self._by_stage.get(stage) or self._adopt(stage)
         if execution.leg is not None:
             return self._count_chunk(tally, stage, report)
-        if not report.timings:  # it was taken back
+        if not report.timings:  # it was taken back, or lent and not used
             return None
+        tally.last_at = time.time()
+        if not calls:
+            return self._count_loan(tally, report)
         now = trio.current_time()
         started_at = execution.started_at or now
-        rows, began, ready, computed, stored = report.timings[0]
         tally.waits.observe(*[max(0.0, started_at - call.queued_at) for call in calls])
         tally.latencies.extend([now - call.queued_at for call in calls])
         tally.executions.observe(report.seconds)
-        tally.batches.observe(rows)
-        tally.last_at = time.time()
-        phases = tally.phases[rows]
-        phases.count += 1
-        phases.input_s += ready - began
-        phases.compute_s += computed - ready
-        phases.output_s += stored - computed
+        tally.count_batches(report.timings[0][0], report.timings[:1])
         return None
+
+    def _count_loan(self, tally: Tally, report: Report) -> None:
+        """Each timing is a call that went straight to the runner, alone and with no wait."""
+        seconds = [timing[-1] - timing[1] for timing in report.timings]
+        tally.waits.observe_repeated(0.0, len(seconds))
+        tally.latencies.extend(seconds)
+        tally.executions.observe(*seconds)
+        tally.count_batches(1, report.timings)
 
     def _count_chunk(self, tally: Tally, stage: Stage, report: Report) -> None:
         """A job's items wait by design, so its latency is the time of one batch."""

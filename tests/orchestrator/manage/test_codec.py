@@ -156,6 +156,21 @@ def test_binary_rows_are_encoded_just_as_a_native_client_would(batched, width):
     assert form == form_number(rows[0])
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (700,)])
+def test_named_binary_tensors_become_dicts_and_come_back_in_the_order_asked_for(shape):
+    a, b = np.arange(4 * np.prod(shape, dtype=int), dtype=np.int16).reshape(2, 2, *shape)
+    inputs = [binary(a.nbytes, a.shape, "INT16") | {"name": name} for name in "ab"]
+    terms = {"outputs": [{"name": "b"}, {"name": "a"}], "parameters": {"binary_data_output": True}}
+    raw = a.tobytes() + b.tobytes()
+    order, items = read(model("int16", shape, names="ab"), *inputs, raw=raw, **terms)
+    np.testing.assert_equal(items, [{"a": a[row], "b": b[row]} for row in range(2)])
+    assert type(items[0]["a"]) is type(a[0])
+    header, *raws = codec.write_response(order, [values.encode(i).to_bytes() for i in items]).body
+    assert b"".join(raws) == b.tobytes() + a.tobytes()
+    described = [(each["name"], each["shape"]) for each in json.loads(header)["outputs"]]
+    assert described == [("b", [2, *shape]), ("a", [2, *shape])]
+
+
 @pytest.mark.parametrize("orders", ["<<", ">>", "<>"])
 def test_binary_results_are_little_endian_whatever_the_stage_returned(orders):
     order, _ = read(

@@ -16,7 +16,11 @@ from orchestrator.workers.wire.link import Link
 POST = b"POST /x HTTP/1.1\r\n"
 
 
-def parse(*pieces, gate=lambda _: None):
+def trust(request):
+    request.trusted = True
+
+
+def parse(*pieces, gate=trust):
     parser = Parser(gate)
     for piece in pieces:
         if requests := parser.feed(piece):
@@ -71,6 +75,26 @@ def test_a_refused_request_keeps_none_of_its_body():
     assert (request.refusal.response.status, request.pieces) == (401, [])
 
 
+def test_a_request_without_a_token_keeps_no_body_even_on_an_open_route():
+    assert parse(POST + b"Content-Length: 3\r\n\r\nabc", gate=lambda _: None).pieces == []
+
+
+def test_a_head_that_repeats_passes_the_gate_again():
+    gates = iter([trust, trust, refuse])
+    parser, head = Parser(lambda request: next(gates)(request)), POST + b"Content-Length: 1\r\n\r\n"
+    first, second, third = (parser.feed(head + body)[0] for body in (b"a", b"b", b"c"))
+    assert (first.body(), second.body(), second.refusal) == (b"a", b"b", None)
+    assert third.refusal.response.status == 401
+
+
+def test_a_body_that_looks_like_the_last_request_is_still_a_body():
+    parser, usual = Parser(trust), POST + b"Content-Length: 1\r\n\r\na"
+    parser.feed(usual)
+    assert parser.feed(b"PUT /y HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(usual)) == []
+    [request] = parser.feed(usual)
+    assert (request.target, request.body()) == (b"/y", usual)
+
+
 @pytest.fixture
 def dial(nursery):
     """Connects to a server that echoes bodies, under small limits."""
@@ -79,7 +103,8 @@ def dial(nursery):
         return json_response(request.body().decode())
 
     def gate(request):
-        request.trusted = True
+        trust(request)
+        assert request.target != b"/bug"
         return echo
 
     async def converse(sock):
@@ -120,3 +145,20 @@ async def test_connections_and_unanswered_bodies_are_bounded(dial, autojump_cloc
     for stream, answer in ((second, b"limit of 10 bytes"), (first, b'"123456789"')):
         await stream.send_all(b"9")
         assert answer in await stream.receive_some()
+
+
+async def test_later_requests_may_come_whole_split_or_together(dial, autojump_clock):
+    request = POST + b"Content-Length: 1\r\n\r\na"
+    stream = await dial(request)
+    for piece in (request, request[:2], request[2:], request * 2 + request[:-1], b"a", request):
+        await stream.send_all(piece)
+        await trio.sleep(1)
+    assert (await stream.receive_some()).count(b'"a"') == 7
+
+
+async def test_a_fault_while_reading_one_connection_spares_the_others(dial, autojump_clock):
+    streams = [await dial(POST + b"\r\n") for _ in range(2)]
+    for stream, target, answer in zip(streams, (b"/bug", b"/x"), (b"", b'""'), strict=True):
+        await stream.receive_some()
+        await stream.send_all(b"GET %s HTTP/1.1\r\n\r\n" % target)
+        assert (await stream.receive_some())[-2:] == answer

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import orchestrator as orc
-from tests.orchestrator.manage.support import VECTOR, double, gated, tensor
+from tests.orchestrator.manage.support import VECTOR, double, gated, metrics, tensor
 from tests.support import stage_status, until
 
 
@@ -123,3 +123,31 @@ def test_pipelined_requests_are_answered_in_order(port):
         sock.sendall(request(f"POST /v2/models/{name}/infer", body) + request("GET /none") + last)
         text = replies.read()
     assert text.index(b"[42.0]") < text.index(b"404 Not Found") < text.index(b'{"ok":true}')
+
+
+def test_many_connections_each_get_their_own_answers(port):
+    name = port.deploy(double, "double")
+    connections = [port.connect() for _ in range(20)]
+    for turn in range(3):
+        rows = [[100 * turn + 20 + at] * (1 + at % 3) for at in range(len(connections))]
+        for connection, x in zip(connections, rows, strict=True):
+            body = json.dumps({"inputs": [tensor(x, [len(x), 1])]}).encode()
+            connection.request("POST", f"/v2/models/{name}/infer", body, port.auth)
+        answers = [json.load(each.getresponse())["outputs"][0]["data"] for each in connections]
+        assert answers == [[2 * cell for cell in x] for x in rows]
+    for connection in connections:
+        connection.close()
+
+
+def test_calls_to_a_borrowed_runner_are_counted_like_any_other(port):
+    name = port.deploy(double, "lent")
+    calls = [port.cluster.call(name, np.float32([1])) for _ in range(200)]  # enough to borrow
+    with pytest.raises(orc.StageError):
+        port.cluster.call(name, np.float32([13]))
+    until(lambda: metrics(port, stage=name)["items_failed_total"] == 1, "the loan's report")
+    seen, total = metrics(port, stage=name), len(calls) + 1
+    assert seen["items_succeeded_total"] == len(calls)
+    for histogram in ("queue_wait_seconds", "batch_size", "execution_seconds"):
+        assert seen[f"{histogram}_count"] == total
+    [stats] = port.ok(f"GET /v2/models/{name}/stats")["model_stats"]
+    assert stats["inference_count"] == stats["execution_count"] == total

@@ -1,4 +1,4 @@
-"""Triton's own load generator. `make manage-tools` installs it."""
+"""Triton's own load generator. `make test-integration` installs it."""
 
 import csv
 import os

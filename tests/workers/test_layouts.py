@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from orchestrator.workers import values
+from orchestrator.workers.layouts import layout_for, shared_layout
+from orchestrator.workers.rows import collate
+
+
+def encoded(*items):
+    return [values.encode(item).to_bytes() for item in items]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.int8,
+        lambda n: np.full((2, 3), n, ">f4"),
+        lambda n: {"x": np.full(3, n, "u1"), "padded": np.full(500, n / 3), "flag": np.bool_(n)},
+    ],
+)
+def test_a_layout_agrees_with_the_codec_both_ways(make):
+    items = [make(n) for n in range(3)]
+    layout = shared_layout(encoded(*items))
+    stacked = layout.stack(encoded(*items))
+    np.testing.assert_equal(stacked, collate(items, "stack"))
+    arrays = stacked.values() if isinstance(stacked, dict) else [stacked]
+    assert layout.encode(b"".join(array.tobytes() for array in arrays), 3) == encoded(*items)
+
+
+@pytest.mark.parametrize(
+    "item", [1.5, {}, [np.ones(1)], np.ones(0), np.array(["a"]), {None: np.ones(1)}, {"a": 1}]
+)
+def test_other_values_have_no_layout(item):
+    assert layout_for(item) is None and shared_layout(encoded(item)) is None
+
+
+def test_values_that_differ_or_are_cut_short_share_no_layout():
+    [whole] = encoded(np.ones(7, "f4"))
+    assert shared_layout([whole[:-1]]) is None
+    assert shared_layout([whole]) is not None
+    assert shared_layout([whole, whole[:-1]]) is None
+    assert shared_layout([whole, *encoded(np.ones(7, "i4"))]) is None

@@ -1,0 +1,115 @@
+"""Encoded values that differ only in their arrays' bytes, read and written without the codec.
+
+A bare array, or a dict of arrays, of given dtypes and shapes always has the same head, and its
+bytes in the same places.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from . import values
+from .rows import form_number
+
+MAX_HEAD_BYTES = 4096
+MAX_REMEMBERED = 1024
+
+
+@attrs.frozen
+class Field:
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+
+
+@attrs.frozen(eq=False)
+class Layout:
+    head: bytes
+    fields: dict[str | None, Field]  # by key; a bare array's is None
+    size: int
+    form: int
+
+    def encode(self, raw: bytes | memoryview, count: int) -> list[bytes]:
+        """Values from their bytes: all the rows of the first field, then all of the next."""
+        if len(self.fields) == 1:
+            if count == 1:
+                return [self.head + raw]
+            step = len(raw) // count
+            return [self.head + raw[at : at + step] for at in range(0, len(raw), step)]
+        rows, at, end = [[self.head] for _ in range(count)], 0, len(self.head)
+        for field in self.fields.values():
+            padding, step, end = bytes(field.start - end), field.stop - field.start, field.stop
+            for row in rows:
+                row.append(padding + raw[at : at + step])
+                at += step
+        return [b"".join(row) for row in rows]
+
+    def stack(self, encoded: Sequence[bytes]) -> Any:
+        """The values as one, whose arrays have a new first axis."""
+        table = np.frombuffer(b"".join(encoded), np.uint8).reshape(len(encoded), -1)
+        arrays = {
+            key: table[:, each.start : each.stop].copy().view(each.dtype).reshape(-1, *each.shape)
+            for key, each in self.fields.items()
+        }
+        return arrays.get(None, arrays)
+
+
+def layout_for(item: Any) -> Layout | None:
+    """None unless the item is a numeric array or scalar, or a dict of them, with none empty."""
+    arrays = item if type(item) is dict else {None: item}
+    if not arrays or not all(map(_is_plain, arrays.values())):
+        return None
+    if arrays is item and any(type(key) is not str for key in item):
+        return None
+    encoded = values.encode(item)
+    if len(encoded.buffers) != len(arrays):  # a very long key is a buffer too
+        return None
+    base = len(encoded.head)
+    fields = {
+        key: Field(array.dtype, array.shape, base + offset, base + offset + array.nbytes)
+        for key, (offset, array) in zip(arrays, encoded.buffers, strict=True)
+    }
+    return Layout(encoded.head, fields, encoded.size, form_number(item))
+
+
+def _is_plain(array: Any) -> bool:
+    is_array = type(array) is np.ndarray or isinstance(array, np.generic)
+    return is_array and values.is_plain(array.dtype) and array.size > 0
+
+
+_by_head: dict[bytes, Layout | None] = {}
+
+
+def shared_layout(encoded: Sequence[Any]) -> Layout | None:
+    """The layout that these encoded values all have, if there is one."""
+    first = encoded[0]
+    start = 4 + int.from_bytes(first[:4], "little")
+    if start > MAX_HEAD_BYTES or start >= len(first):
+        return None
+    head = bytes(first[:start])
+    try:
+        layout = _by_head[head]
+    except KeyError:
+        layout = _learn(head, first)
+    if layout is None:
+        return None
+    for each in encoded:
+        if len(each) != layout.size or each[:start] != head:
+            return None
+    return layout
+
+
+def _learn(head: bytes, encoded: Any) -> Layout | None:
+    try:
+        layout = layout_for(values.decode(encoded, share=True))
+    except ValueError:
+        return None
+    if len(_by_head) >= MAX_REMEMBERED:
+        _by_head.clear()
+    known = _by_head[head] = layout if layout is not None and layout.head == head else None
+    return known
