@@ -21,6 +21,7 @@ from orchestrator.workers.transfers import start_cupy
 from tests.workers.kernels import cases
 
 WIDTH, BAG, K = 64, 32, 5
+TRAP = 'extern "C" __global__ void check(long long* x) { if (x[threadIdx.x] == -1) __trap(); }'
 
 
 def check_kernels():
@@ -59,8 +60,9 @@ def time_kernels(cupy, rows, repeats):
         owners = cupy.arange(len(ids)) // BAG
         cupy.add.at(cupy.zeros_like(table), ids, upstream[owners])
 
-    large = cupy.zeros(rows * 1024, np.uint8)  # too large for the cache
-    bytes_per_ms = 2 * large.nbytes / milliseconds(cupy, large.copy, repeats)
+    # Too large for the cache. `copyto` is the driver's copy, where `copy` is a slower kernel.
+    large = [cupy.zeros(rows * 1024, np.uint8) for _ in range(2)]
+    bytes_per_ms = 2 * large[0].nbytes / milliseconds(cupy, lambda: cupy.copyto(*large), repeats)
     used = embed.gradient(bags, upstream).values
     contests = {  # ours, plain CuPy, and the bytes that have to move
         "Nearest (plain is inexact)": (
@@ -135,6 +137,25 @@ def check_pipeline(cluster, uuid, rows):
         print(f"By NVML, a kernel was running {statistics.mean(samples):.0f}% of the time.")
 
 
+@orc.stage(device="gpu", batch=orc.Batch(4, wait="1s"))
+def fragile(numbers):
+    """Doubles numbers. -1 traps in a kernel, and -2 asks for more memory than any GPU has."""
+    cupy = orc.device().xp
+    if (numbers == -2).any():
+        cupy.empty(1 << 50, np.uint8)
+    cupy.RawKernel(TRAP, "check")((1,), (len(numbers),), (numbers,))
+    return 2 * numbers
+
+
+def check_errors(cluster):
+    numbers = np.array([1, -1, 3, -2])
+    one, trapped, three, greedy = cluster.map(fragile, numbers, errors="return", timeout="5m")
+    np.testing.assert_equal([one, three], [2, 6])
+    assert isinstance(trapped, orc.StageCrashed), trapped
+    assert "OutOfMemoryError" in str(greedy), greedy
+    print("A sticky error and a lack of memory each failed one item, and no other.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1 << 18, help="of the tables that are timed")
@@ -151,6 +172,8 @@ def main():
     with orc.local() as cluster:
         check_pipeline(cluster, uuid, options.rows)
         correct, total = digits.classify(cluster, Nearest.options(device="gpu"))
+        print("\nProvoking errors, so expect tracebacks.")
+        check_errors(cluster)
     print(f"The demo on the GPU: {correct} of {total} correct")
     if (correct, total) != (767, 797):
         sys.exit("The GPU check failed: the demo should get 767 of 797.")

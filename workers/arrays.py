@@ -45,7 +45,12 @@ class Ragged:
 
     def __getitem__(self, index: int | slice) -> Any:
         """A row (an array at the last level), or for a slice a `Ragged` of rows."""
-        rows = range(len(self))[index]
+        try:
+            rows = range(len(self))[index]
+        except IndexError:
+            raise IndexError(f"A Ragged of {len(self)} rows has no row {index}.") from None
+        except TypeError:
+            raise TypeError(f"A Ragged takes one integer or a slice, not {index!r}.") from None
         if isinstance(rows, int):
             one = self[rows : rows + 1]
             return Ragged(one.values, one.offsets[1:]) if one.offsets[1:] else one.values

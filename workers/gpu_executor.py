@@ -13,12 +13,14 @@ from typing import Any, TypeVar
 import attrs
 
 from .definition import Definition
+from .device import device
 from .executor import Executor, Fetch, explain
 from .rows import Rows, Stacked, collate, items_of, uncollate
 from .transfers import Download, Transfers, Upload
 
 # The driver's errors after which it documents that the process must be started again.
 STICKY_ERRORS = frozenset({700, 702, 710, *range(714, 720)})
+NOT_READY = 600
 
 T = TypeVar("T")
 
@@ -59,10 +61,9 @@ class Flight:
 
     @property
     def is_running(self) -> bool:
-        try:
-            return self.download is not None and not self.download.done.done
-        except RuntimeError:  # landing meets it again, and deals with it
-            return False
+        """CuPy's `Event.done` would not do: after a sticky error it is false for ever."""
+        query = device().xp.cuda.runtime.eventQuery
+        return self.download is not None and query(self.download.done.ptr) == NOT_READY
 
 
 class CupyExecutor(FrameworkExecutor):

@@ -18,7 +18,10 @@ from .errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-INSTALL = "pip install 'heter-orchestrator[cuda13]', or [cuda12] where nvidia-smi shows CUDA 12"
+INSTALL = (
+    "pip install 'heter-orchestrator[cuda13]', or [cuda12] where nvidia-smi shows CUDA 12 or the "
+    "GPU is a V100 or older"
+)
 
 
 @attrs.frozen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import Any
 import attrs
 import trio
 
+from orchestrator.scheduler.limits import device_label
+from orchestrator.scheduler.specs import StageSpec
 from orchestrator.scheduler.state import Execution
 from orchestrator.workers.errors import ConfigError
 from orchestrator.workers.wire import commands
@@ -19,8 +22,10 @@ from orchestrator.workers.wire import messages as m
 from .hub import Hub
 from .nodes import Nodes
 from .runners import Made, Runners
+from .sessions import asker
 
-MAX_BATCHES = 100_000
+MAX_BATCHES = 25_000  # in the trace, which then takes about 17 MB. The summary counts them all
+BUSY_ENOUGH = 0.5
 
 
 @attrs.frozen
@@ -39,49 +44,101 @@ class Batch:
     stored: float
 
 
+@attrs.define
+class Usage:
+    """The totals of one stage."""
+
+    label: str
+    rows: int = 0
+    batches: int = 0
+    wait_s: float = 0.0
+    transfer_s: float = 0.0
+    compute_s: float = 0.0
+    instances: set[int] = attrs.Factory(set)
+
+
+@attrs.define(eq=False)
+class Recording:
+    origin: float
+    batches: list[Batch] = attrs.Factory(list)
+    usages: dict[str, Usage] = attrs.Factory(dict)  # by the stage's key
+    first: float = math.inf
+    last: float = -math.inf
+    ended: trio.Event = attrs.Factory(trio.Event)
+
+    def usage(self, stage: StageSpec) -> Usage:
+        """Different stages of one name, such as two lambdas, are numbered."""
+        if stage.key not in self.usages:
+            namesakes = sum(u.label.partition(" #")[0] == stage.name for u in self.usages.values())
+            label = f"{stage.name} #{namesakes + 1}" if namesakes else stage.name
+            self.usages[stage.key] = Usage(label)
+        return self.usages[stage.key]
+
+    def add(self, usage: Usage, batch: Batch, wait_s: float) -> None:
+        usage.rows += batch.rows
+        usage.batches += 1
+        usage.wait_s += wait_s
+        usage.transfer_s += batch.ready - batch.began + batch.stored - batch.computed
+        usage.compute_s += batch.computed - batch.ready
+        usage.instances.add(batch.instance)
+        self.first, self.last = min(self.first, batch.began), max(self.last, batch.stored)
+        if len(self.batches) < MAX_BATCHES:
+            self.batches.append(batch)
+
+
 class Profiler:
     def __init__(self, hub: Hub, nodes: Nodes, runners: Runners) -> None:
         self._nodes = nodes
         self._runners = runners
-        self._batches: list[Batch] = []
-        self._missed = 0
-        self._began = 0.0
+        self._recording: Recording | None = None
         hub.commands[commands.StartProfile] = self._start
         hub.commands[commands.StopProfile] = self._stop
+        runners.on_report.append(self._record)
 
     async def _start(self, _: commands.StartProfile) -> None:
-        """Starting again discards the trace so far: whoever began it may be gone."""
-        self._batches, self._missed, self._began = [], 0, time.monotonic()
-        if not self._runners.tracing:
-            self._runners.tracing = True
-            self._runners.on_report.append(self._record)
+        """Starting again discards the trace so far: whoever began it may have forgotten it."""
+        recording = Recording(time.monotonic())
+        self._switch(recording)
+        if session := asker.get(None):
+            session.nursery.start_soon(self._end_with_session, recording)
 
     async def _stop(self, _: commands.StopProfile) -> dict[str, Any]:
-        if not self._runners.tracing:
+        recording = self._recording
+        if recording is None:
             raise ConfigError("The profiler is not running.")
-        self._runners.tracing = False
-        self._runners.on_report.remove(self._record)
-        batches, self._batches = self._batches, []
-        lines = summary(batches)
-        if self._missed:
-            lines.append(f"The trace is full: it leaves out the last {self._missed:,} batches.")
-        trace = await trio.to_thread.run_sync(chrome_trace, batches, self._began)
-        return {"trace": trace, "summary": lines}
+        self._switch(None)
+        trace = await trio.to_thread.run_sync(chrome_trace, recording.batches, recording.origin)
+        return {"trace": trace, "summary": summary(recording)}
+
+    async def _end_with_session(self, recording: Recording) -> None:
+        """Tracing slows calls, so a client that dies must not leave it on."""
+        try:
+            await recording.ended.wait()
+        finally:
+            if self._recording is recording:
+                self._switch(None)
+
+    def _switch(self, recording: Recording | None) -> None:
+        if self._recording is not None:
+            self._recording.ended.set()
+        self._recording = recording
+        self._runners.tracing = recording is not None
 
     def _record(self, execution: Execution, report: m.Report) -> None:
-        seat = execution.instance.seat
-        agent = self._nodes.agents.get(seat.node.spec.name)
-        if agent is None or len(self._batches) >= MAX_BATCHES:
-            self._missed += len(report.timings)
+        recording, seat = self._recording, execution.instance.seat
+        if recording is None or not (agent := self._nodes.agents.get(seat.node.spec.name)):
             return
         queued = _queued_at(execution) + time.monotonic() - trio.current_time()
-        device = "cpu" if seat.gpu is None else f"gpu:{seat.gpu.index}"
-        where = (seat.lane.stage.spec.name, agent.spec.name, execution.instance.id, device)
+        queued = next_since = max(queued, recording.origin)
+        where = agent.spec.name, execution.instance.id, device_label(seat.gpu)
         for rows, *moments in report.timings:
             began, *rest = (moment + agent.clock_offset_s for moment in moments)
-            if began >= self._began:
-                since = min(max(queued, self._began), began)
-                self._batches.append(Batch(*where, rows, since, began, *rest))
+            if began >= recording.origin:
+                usage = recording.usage(seat.lane.stage.spec)
+                batch = Batch(usage.label, *where, rows, min(next_since, began), began, *rest)
+                recording.add(usage, batch, wait_s=max(0.0, began - queued))
+                # A chunk's batches all wait at once. Drawn in full, each would need its own track.
+                next_since = began
 
 
 def _queued_at(execution: Execution) -> float:
@@ -139,31 +196,33 @@ def _queue_tracks(batches: list[Batch]) -> Iterator[tuple[Batch, int]]:
         yield batch, track
 
 
-def summary(batches: list[Batch]) -> list[str]:
-    """Where the time went. The bottleneck is the step whose instances could do the least."""
-    if not batches:
+def summary(recording: Recording) -> list[str]:
+    """Where the time went. The bottleneck is the step whose instances had the least to spare."""
+    usages = list(recording.usages.values())
+    if not usages:
         return ["No batch ran while the profiler was on."]
-    by_stage: defaultdict[str, list[Batch]] = defaultdict(list)
-    for batch in sorted(batches, key=lambda batch: batch.began):
-        by_stage[batch.stage].append(batch)
-    span_s = max(b.stored for b in batches) - min(b.began for b in batches)
-    width = max(len("stage"), *map(len, by_stage))
+
+    def busy(usage: Usage) -> float:
+        span_s = max(recording.last - recording.first, 1e-9)
+        return (usage.compute_s + usage.transfer_s) / len(usage.instances) / span_s
+
+    width = max(len("stage"), *(len(usage.label) for usage in usages))
     lines = [
         f"{'stage':{width}}    items  batches  mean wait   transfer    compute  instances  busy"
     ]
-    busy = {}
-    for stage, own in by_stage.items():
-        instances = len({batch.instance for batch in own})
-        compute_s = sum(b.computed - b.ready for b in own)
-        transfer_s = sum(b.ready - b.began + b.stored - b.computed for b in own)
-        wait_s = sum(b.began - b.queued for b in own) / len(own)
-        busy[stage] = (compute_s + transfer_s) / instances / max(span_s, 1e-9)
-        lines.append(
-            f"{stage:{width}} {sum(b.rows for b in own):8,} {len(own):8,} {wait_s:8.3f} s "
-            f"{transfer_s:8.3f} s {compute_s:8.3f} s {instances:10} {busy[stage]:5.0%}"
-        )
-    slowest = max(busy, key=busy.__getitem__)
-    verdict = (
-        f"The bottleneck is {slowest}: its instances were busy {busy[slowest]:.0%} of the time."
+    lines += (
+        f"{u.label:{width}} {u.rows:8,} {u.batches:8,} {u.wait_s / u.batches:8.3f} s "
+        f"{u.transfer_s:8.3f} s {u.compute_s:8.3f} s {len(u.instances):10} {busy(u):5.0%}"
+        for u in usages
     )
-    return [*lines, verdict]
+    worst = max(usages, key=busy)
+    lines.append(
+        f"The bottleneck is {worst.label}: its instances were busy {busy(worst):.0%} of the time."
+    )
+    if busy(worst) < BUSY_ENOUGH:
+        lines.append(
+            "Even so it was mostly idle, waiting for callers, input, CPU slots or loading."
+        )
+    if missed := sum(usage.batches for usage in usages) - len(recording.batches):
+        lines.append(f"The trace is full: it leaves out the last {missed:,} of these batches.")
+    return lines

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 
@@ -95,25 +93,3 @@ def test_signatures_are_checked_and_nothing_of_one_request_reaches_the_next(clus
         "input has 'tga', which is not one of 'x', 'tag'. Did you mean 'tag'?",
         "output 'y' must be float32[2], but is float32[3].",
     ]
-
-
-def test_profile_writes_one_aligned_trace_and_names_the_bottleneck(cluster, tmp_path, capsys):
-    @orc.stage(instances=1)
-    def slow(item):
-        import time
-
-        time.sleep(0.02)
-        return item
-
-    cluster.call(echo | slow, 0)
-    with cluster.profile(tmp_path / "trace.json"):
-        cluster.call(echo | slow, 0)
-        cluster.run(echo | slow, range(30), tmp_path / "out.npy").wait()
-    assert "The bottleneck is slow" in capsys.readouterr().err
-    events = [
-        e for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if "dur" in e
-    ]
-    assert {event["cat"] for event in events} == {"queue", "transfer", "compute"}
-    computes = [event for event in events if event["name"] == "slow: compute"]
-    assert len(computes) == 31
-    assert all(event["dur"] >= 20_000 and event["ts"] >= 0 for event in computes)

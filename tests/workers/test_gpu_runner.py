@@ -194,10 +194,10 @@ def test_a_gpu_stage_with_no_gpu_says_so(cluster):
         cluster.call(orc.stage(abs, device="gpu"), -1)
 
 
-def test_the_manual_runs_as_it_stands_and_launches_its_kernel():
-    page = (Path(__file__).parents[2] / "docs" / "gpu.md").read_text()
+@pytest.mark.parametrize("name", ["gpu.md", "pipelines.md"])
+def test_the_manual_runs_as_it_stands_on_the_gpu(name, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / name).read_text()
     script = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     on_gpu = script.replace('device="any"', 'device="gpu"')
-    subprocess.run(
-        [sys.executable, "-c", on_gpu], env=os.environ | doubles.gpu_machine(), check=True
-    )
+    environment = os.environ | doubles.gpu_machine()
+    subprocess.run([sys.executable, "-c", on_gpu], env=environment, cwd=tmp_path, check=True)

@@ -26,7 +26,7 @@ class CudaBags:
 
     def _launch(self, function: str, rows: int, matrix: Array, *indexes: Array) -> Array:
         result = self._cupy.empty((rows, matrix.shape[1]), matrix.dtype)
-        if result.size:  # CUDA refuses an empty grid
+        if result.size:
             arguments = (matrix, *indexes, *map(np.int64, result.shape), self._mean, result)
             run = kernel(self._cupy, "embedding_bag", function, matrix.dtype)
             run((blocks(result.size, THREADS),), (THREADS,), arguments)

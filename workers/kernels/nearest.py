@@ -17,8 +17,8 @@ TILE = 64  # as in nearest.cu
 GPU_PAIRS = 1 << 26  # rough distances held at a time
 CPU_PAIRS = 1 << 21
 CPU_LEAST_QUERIES = 32  # with fewer, the product waits for memory
-SETTLED_VALUES = 1 << 18
-GROUPS = 256
+SETTLED_VALUES = 1 << 18  # float64 coordinates held at a time
+GROUPS = 256  # enough that two of a query's nearest points seldom share one
 
 
 class CudaSearch:
@@ -112,7 +112,11 @@ class NumpySearch:
 
 
 def _least(matrix: Array, k: int) -> Array:
-    """For each row, k columns that are about its least, for far less than partitioning it."""
+    """For each row, k distinct columns that are about its least, for far less than a partition.
+
+    Columns are dealt into groups, the odd ones are left out, and the best k groups give one each.
+    A poor pick costs only time: it loosens the bound, so that more points are settled exactly.
+    """
     if k == 1:
         return matrix.argmin(axis=1, keepdims=True)
     depth = max(1, matrix.shape[1] // max(GROUPS, 4 * k))

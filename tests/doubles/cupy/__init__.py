@@ -9,7 +9,7 @@ import numpy as np
 from . import cuda, emulator
 
 FUNCTIONS = (
-    *("arange", "argsort", "exp", "flatnonzero", "isfinite", "log", "maximum", "ones"),
+    *("arange", "argsort", "diff", "exp", "flatnonzero", "isfinite", "log", "maximum", "ones"),
     *("searchsorted", "sqrt", "tanh", "zeros", "zeros_like"),
 )
 METHODS = ("all", "any", "argmax", "argmin", "astype", "copy", "max", "mean", "reshape", "sum")
@@ -92,8 +92,8 @@ def _compute(function, *arguments, **options):
     operands = []
 
     def unwrap(value):
-        if isinstance(value, np.ndarray):
-            raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+        if isinstance(value, np.ndarray | list):
+            raise TypeError(f"Unsupported type {type(value)}")
         if isinstance(value, ndarray):
             operands.append(value)
             return value._data
@@ -126,10 +126,15 @@ for _name in METHODS:
 add = types.SimpleNamespace(at=functools.partial(_compute, lambda *a: np.add.at(*a) or a[0]))
 
 
+def copyto(dst, src):
+    dst[...] = src
+
+
 def empty(shape, dtype=float):
+    memory = cuda._Memory(int(np.prod(shape)) * np.dtype(dtype).itemsize)
     data = np.empty(shape, dtype)
     data.reshape(-1).view(np.uint8)[:] = emulator.POISON
-    return ndarray(data)
+    return ndarray(data, memory)
 
 
 def asarray(a, dtype=None, order=None):
@@ -151,7 +156,11 @@ class RawKernel:
             raise cuda.CUDARuntimeError(1)
         assert not any(isinstance(each, np.ndarray) for each in args), "A host array was passed."
         memories = [each._memory for each in args if isinstance(each, ndarray)]
-        cuda.get_current_stream()._queue("kernel", writes=memories)
         values = [each._data if isinstance(each, ndarray) else each for each in args]
-        backwards = cuda.machine.backwards
-        cuda.machine.sticky = emulator.launch(*self._program, grid, block, values, backwards)
+        machine = cuda.machine
+        status = emulator.launch(*self._program, grid, block, values, machine.backwards)
+
+        def end():
+            machine.sticky = machine.sticky or status
+
+        cuda.get_current_stream()._queue("kernel", writes=memories, then=end)

@@ -1,10 +1,11 @@
 """Streams, events and memory, with the races that a GPU would hide turned into failures.
 
 Work runs at once, but it counts as finished only for those who have waited for it: every stream,
-and the host, keeps a vector clock. A copy reaches the host only when the host has waited.
+and the host, keeps a vector clock. A copy, or a kernel's fault, reaches the host only when the host
+has waited.
 """
 
-import math
+import contextlib
 import time
 import types
 import weakref
@@ -12,6 +13,8 @@ import weakref
 import numpy as np
 
 from .emulator import POISON
+
+NO_MEMORY, NOT_READY = 2, 600
 
 
 class CUDARuntimeError(RuntimeError):
@@ -30,9 +33,10 @@ class Machine:
 
     def __init__(self):
         self.backwards = False  # the order of a kernel's threads and blocks
-        self.capacity = math.inf
+        self.capacity = 16 << 30
         self.used = 0
         self.sticky = 0
+        self.can_pin = True
         self.streams = []
         self.current = []
         self.seen = {}  # the host's clock
@@ -56,6 +60,7 @@ class Machine:
                 action()
             else:
                 self.on_finish.append((stream, tick, action))
+        self.check()
 
 
 def reset():
@@ -122,18 +127,31 @@ class Event:
     def __init__(self, block=False, disable_timing=False):
         self._clock = None
         self._polls = 0
+        self._is_timed = not disable_timing
+
+    @property
+    def ptr(self):
+        return self
 
     @property
     def done(self):
-        """The device takes a few polls to finish what the host has not waited for."""
-        self._polls += 1
-        if self._polls > 3:
-            self.synchronize()
-        machine.check()
-        return all(machine.seen.get(stream, 0) >= tick for stream, tick in self._clock.items())
+        """As in CuPy, it raises nothing: after a fault it is false for ever."""
+        return _query(self) == 0
 
     def synchronize(self):
         machine.wait_for(self._clock)
+
+    def _is_seen(self):
+        return all(machine.seen.get(stream, 0) >= tick for stream, tick in self._clock.items())
+
+
+def _query(event):
+    """The device takes a few polls to finish what the host has not waited for."""
+    event._polls += 1
+    if event._polls > 3:
+        with contextlib.suppress(CUDARuntimeError):
+            event.synchronize()
+    return machine.sticky or (0 if event._is_seen() else NOT_READY)
 
 
 class _Memory:
@@ -159,6 +177,8 @@ class _Pinned(bytearray):
 
 def alloc_pinned_memory(size):
     """Like CuPy's pool, it rounds up to a power of two, and counts a freed block as reusable."""
+    if not machine.can_pin:
+        raise CUDARuntimeError(NO_MEMORY)
     size = 1 << max(9, (size - 1).bit_length())
     if size in machine.spare_pinned:
         machine.spare_pinned.remove(size)
@@ -180,6 +200,7 @@ def get_current_stream():
 
 
 def get_elapsed_time(start_event, end_event):
+    assert all(event._is_timed and event._is_seen() for event in (start_event, end_event))
     return 1000 * (end_event._at - start_event._at)
 
 
@@ -188,5 +209,5 @@ def _synchronize_device():
         stream.synchronize()
 
 
-runtime = types.SimpleNamespace(deviceSynchronize=_synchronize_device)
+runtime = types.SimpleNamespace(deviceSynchronize=_synchronize_device, eventQuery=_query)
 machine = reset()

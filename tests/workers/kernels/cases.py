@@ -18,6 +18,13 @@ def _sized(points, queries, width, k):
     return normal(0, points, width), normal(1, queries, width), k
 
 
+def _bunched(positions):
+    """The nearest points lie at these positions, among 770 that are far away."""
+    points = normal(17, 770, 3) + 100
+    points[positions] = normal(18, len(positions), 3)
+    return points, normal(19, 2, 3), len(positions)
+
+
 def _nearly_tied():
     """On a sphere about the query, so that float32 cannot tell the distances apart."""
     points = normal(2, 600, 48, dtype=np.float64)
@@ -33,6 +40,8 @@ NEAREST = {  # points, queries, k
     "more points than threads": _sized(777, 4, 33, 7),
     "every point": _sized(20, 2, 3, 20),
     "k above the threads": _sized(300, 1, 2, 259),
+    "the nearest a block apart": _bunched([5, 261, 517]),
+    "the nearest at the very end": _bunched([768, 769]),
     "duplicates": (np.tile(normal(3, 64, 5), (9, 1)), normal(3, 3, 5), 11),
     "all the same": (np.ones((300, 4), np.float32), normal(4, 2, 4), 3),
     "offset by 1000": (normal(5, 500, 16) + 1000, normal(6, 12, 16) + 1000, 3),

@@ -1,10 +1,13 @@
 """What the installed CuPy can vouch for with no GPU."""
 
+import ctypes
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import cupy
+import numpy as np
 import pytest
 from cupy.cuda import nvrtc
 
@@ -12,6 +15,7 @@ from orchestrator.workers.kernels import source
 from tests.doubles import cupy as double
 
 SOURCES = sorted(path.stem for path in Path(source.__file__).parent.glob("*.cu"))
+CUPYS_OPTIONS = "--std=c++17", "-ftz=true"
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -21,7 +25,7 @@ def test_nvrtc_compiles_every_kernel_without_a_warning(name, real, arch):
     text = source.text(name)
     program = nvrtc.createProgram(text, f"{name}.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*source.options(real), f"-arch={arch}", "-ftz=true"])
+        nvrtc.compileProgram(program, [*source.options(real), f"-arch={arch}", *CUPYS_OPTIONS])
         binary = nvrtc.getCUBIN(program)
     finally:
         log = nvrtc.getProgramLog(program)
@@ -44,10 +48,11 @@ def parameters(function):
 @pytest.mark.parametrize(
     "path",
     [
-        *("empty", "asarray", "ndarray.get", "ndarray.set", "RawKernel", "cuda.Stream"),
+        *("empty", "asarray", "copyto", "ndarray.get", "ndarray.set", "RawKernel", "cuda.Stream"),
         *("cuda.Stream.record", "cuda.Stream.wait_event", "cuda.Stream.synchronize"),
         *("cuda.Event", "cuda.Event.synchronize", "cuda.alloc_pinned_memory"),
         *("cuda.get_current_stream", "cuda.get_elapsed_time", "cuda.runtime.deviceSynchronize"),
+        "cuda.runtime.eventQuery",
     ],
 )
 def test_the_double_takes_only_what_cupy_takes(path):
@@ -63,8 +68,30 @@ def test_the_double_takes_only_what_cupy_takes(path):
 def test_the_double_offers_nothing_that_cupy_lacks():
     pairs = [(getattr(double.cuda, n), getattr(cupy.cuda, n)) for n in ("Stream", "Event")]
     for ours, real in [*pairs, (double.ndarray, cupy.ndarray)]:
-        assert {name for name in vars(ours) if name[0] != "_"} <= set(dir(real))
+        assert {name for name in vars(ours) if name[0] != "_"} - {"ptr"} <= set(dir(real))
     assert set(double.FUNCTIONS) <= set(dir(cupy))
+
+
+def test_an_event_that_has_met_an_error_is_never_done_and_raises_nothing():
+    if cupy.cuda.is_available():
+        pytest.skip("The error here is that there is no GPU.")
+    event = mock.Mock(ptr=0)
+    assert cupy.cuda.Event.done.fget(event) is False
+    assert cupy.cuda.runtime.eventQuery(event.ptr) not in (0, double.cuda.NOT_READY)
+
+
+def test_a_pinned_block_returns_to_the_pool_with_the_last_view_of_it():
+    def unpinned(size):
+        block = ctypes.create_string_buffer(size)
+        memory = mock.Mock(ptr=ctypes.addressof(block), size=size, block=block)
+        return cupy.cuda.PinnedMemoryPointer(memory, 0)
+
+    pool = cupy.cuda.PinnedMemoryPool(unpinned)
+    row = np.ndarray((3, 5), np.float32, pool.malloc(60))[1]
+    row[:] = 1
+    assert pool.n_free_blocks() == 0
+    del row
+    assert pool.n_free_blocks() == 1
 
 
 def test_cupy_raises_the_kinds_of_error_that_we_catch():
