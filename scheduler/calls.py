@@ -29,7 +29,7 @@ class Calls:
         self._runners = runners
 
     def submit(self, event: Submitted) -> None:
-        world, owner = self._world, event.owner
+        world = self._world
         try:
             leg = self._catalog.first_leg(self._resolve(event.target, event.affinity))
         except Refused as refusal:
@@ -40,24 +40,7 @@ class Calls:
                 if world.now < stage.failed_at + world.settings.load_retry_s:
                     return self._turn_away(event, Status.RAISED, stage.failure)
                 forgive(stage)
-        for stage in leg.route:
-            stage.calls += len(event.items)
-            stage.used_at = world.now
-            if not stage.instances:  # later steps load while the first one runs
-                world.feed(stage)
-        mine = world.calls.setdefault(owner, {})
-        priority, affinity, select = event.priority, event.affinity, event.select
-        for number, cargo, size, form in event.items:
-            call = Call(owner, number, cargo, size, form, leg, priority, affinity, select)
-            if number in mine:
-                self.cancel(Cancelled(owner, (number,)))
-            mine[number] = call
-            if event.timeout_s is not None:
-                when = world.now + event.timeout_s
-                call.deadline = world.timers.add(when, self._expire, (call, event.timeout_s))
-            self._enter(call)
-        world.touch(leg.stage)
-        return None
+        return self._accept(event, leg)
 
     def cancel(self, event: Cancelled) -> None:
         mine = self._world.calls.get(event.owner, {})
@@ -78,7 +61,7 @@ class Calls:
         if call.queue is not None:
             call.queue.remove(call)
             self._left(call)
-        self._settle(call, status, text)
+        self._fail(call, status, text)
         if execution is not None:
             self._runners.abandon(execution, insist)
 
@@ -88,12 +71,15 @@ class Calls:
 
     def started(self, calls: Sequence[Call]) -> None:
         """Calls that were taken from one queue have begun to run."""
-        calls = [call for call in calls if call.queue is not None]
-        if calls and (queue := calls[0].queue) is not None:
-            queue.release(calls)
-            for call in calls:
+        queue, staying = None, []
+        for call in calls:
+            if call.queue is not None:
+                queue = call.queue
+                staying.append(call)
                 if call.leg.previous or call.queue_deadline or call.affinity is not None:
                     self._left(call)
+        if queue is not None:
+            queue.release(staying)
 
     def finished(self, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> None:
         skipped = []
@@ -101,17 +87,21 @@ class Calls:
             call.execution = None
             if call.settled:
                 continue
-            if status == Status.SKIPPED:
-                skipped.append(call)
-            elif status or call.leg.next is None:
+            if not status and call.leg.next is None:
+                call.leg.stage.stats.succeeded += 1
                 self._settle(call, status, cargo)
+            elif status == Status.SKIPPED:
+                skipped.append(call)
+            elif status:
+                self._fail(call, status, cargo)
             else:
                 call.leg.stage.stats.succeeded += 1
                 call.leg, call.cargo, call.size, call.form = call.leg.next, cargo, size, form
                 call.deaths = 0
                 self._enter(call)
                 self._world.touch(call.leg.stage)
-        self.give_back(skipped)
+        if skipped:
+            self.give_back(skipped)
 
     def give_back(self, calls: Sequence[Call]) -> None:
         """Return calls to the front of their queue, through no fault of theirs."""
@@ -121,7 +111,7 @@ class Calls:
             if call.settled:
                 continue
             if call.queue is not None:
-                call.queue.stand(call, front=True)
+                call.queue.stand((call,), front=True)
             else:
                 stage.queue.admit(call, front=True)
                 self._arrived(call)
@@ -201,6 +191,38 @@ class Calls:
             raise Refused(f"No stage is deployed as {target!r}. Deployed: {names}.")
         return route
 
+    def _accept(self, event: Submitted, leg: Leg) -> None:
+        world, owner, queue = self._world, event.owner, leg.stage.queue
+        now, level, affinity, select = world.now, event.priority, event.affinity, event.select
+        new, forms, total, by_form = {}, set(), 0, queue.batching.by_form
+        for number, cargo, size, shape in event.items:
+            form = shape if by_form else 0
+            new[number] = Call(
+                owner, number, cargo, size, form, leg, level, affinity, select, now, level, owner
+            )
+            forms.add(form)
+            total += size
+        mine = world.calls.setdefault(owner, {})
+        if not mine.keys().isdisjoint(new):  # a number that is used again supersedes its call
+            self.cancel(Cancelled(owner, list(new)))
+        mine.update(new)
+        calls = list(new.values())
+        for stage in leg.route:
+            stage.calls += len(calls)
+            stage.used_at = now
+            if not stage.instances:  # later steps load while the first one runs
+                world.feed(stage)
+        if (timeout_s := event.timeout_s) is not None:
+            for call in calls:
+                call.deadline = world.timers.add(now + timeout_s, self._expire, (call, timeout_s))
+        # Most messages hold only calls that can join one line together, which costs far less.
+        plain = affinity is None and queue.policy.timeout_s is None
+        alike = len(forms) == 1 and len(calls) == len(event.items)
+        if not (plain and alike and queue.offer_together(calls, total)):
+            for call in calls:
+                self._enter(call)
+        world.touch(leg.stage)
+
     def _turn_away(self, event: Submitted, status: int, text: str) -> None:
         for item in event.items:
             self._world.answer(event.owner, item[0], status, text)
@@ -211,11 +233,11 @@ class Calls:
         if not accepted:
             call.queued_at = world.now
         if call.leg.previous is not None and stage.failure is not None:
-            return self._settle(call, Status.RAISED, stage.failure)
+            return self._fail(call, Status.RAISED, stage.failure)
         if call.affinity is None:
             queue = stage.queue
-            call.level, call.turn = call.priority, call.owner
-            if not stage.spec.batching.by_form:
+            call.level = call.priority
+            if not queue.batching.by_form:
                 call.form = 0
         else:
             pinned = self._pinned_queue(call, call.affinity)
@@ -227,7 +249,7 @@ class Calls:
         if accepted or call.leg.previous is not None:
             queue.admit(call)  # `Leg.is_full` is what bounds the later steps
         elif not queue.offer(call):
-            return self._settle(call, Status.FULL, _full_text(stage, queue))
+            return self._fail(call, Status.FULL, _full_text(stage, queue))
         if call.leg.previous or call.affinity is not None or queue.policy.timeout_s is not None:
             self._arrived(call)
         return None
@@ -276,22 +298,24 @@ class Calls:
             leg.bytes -= call.size
             self._world.touch(leg.previous.stage)
 
+    def _fail(self, call: Call, status: int, text: object) -> None:
+        leg = call.leg
+        if status not in (Status.LOST, Status.CANCELLED):
+            leg.stage.stats.failed += 1
+        if status in (Status.RAISED, Status.CRASHED) and len(leg.route) > 1:
+            text = f"{step_text(leg)}{text}"
+        self._settle(call, status, text)
+
     def _settle(self, call: Call, status: int, cargo: object) -> None:
-        world, leg = self._world, call.leg
+        world = self._world
         call.settled = True
         if call.execution is None:
             call.cargo = None  # a runner may still be reading it otherwise
         if call.deadline is not None:
             world.timers.cancel(call.deadline)
         del world.calls[call.owner][call.id]
-        for stage in leg.route:
+        for stage in call.leg.route:
             stage.calls -= 1
-        if not status:
-            leg.stage.stats.succeeded += 1
-        elif status not in (Status.LOST, Status.CANCELLED):
-            leg.stage.stats.failed += 1
-        if status in (Status.RAISED, Status.CRASHED) and len(leg.route) > 1:
-            cargo = f"{step_text(leg)}{cargo}"
         world.answer(call.owner, call.id, status, cargo)
 
     def _expire(self, subject: tuple[Call, float]) -> None:

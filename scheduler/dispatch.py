@@ -10,8 +10,10 @@ from .executions import Executions
 from .jobs import Jobs
 from .limits import Account
 from .queues import Batch
-from .state import Instance, Lane, Leg, Node, Seat, Stage, World
+from .state import Execution, Instance, Lane, Leg, Node, Seat, Stage, World
 from .timers import rings_by
+
+QUICK_S = 0.001  # about what it takes to recall a batch and send it elsewhere
 
 
 @attrs.define
@@ -72,29 +74,45 @@ class Dispatch:
         world = self._world
         work = self.work(stage)
         for parked in stage.parked:
-            for _ in range(len(parked)):
-                if work is None or not parked:
-                    break
+            contests = len(parked)  # a seat that declines stays parked, and is asked only once
+            while work is not None and parked and contests:
                 seat = next(iter(parked))
                 parked.move_to_end(seat)
-                self._contest(seat.node)
+                if _is_unopposed(seat) and isinstance(work, Batch):
+                    self._executions.start(seat.idle[-1], work, work.priority)
+                else:
+                    self._contest(seat.node)
+                    contests -= 1
                 work = self.work(stage)
         if work is not None:
             world.feed(stage)
             self._executions.make_way(stage, work.priority)
-            self._send_ahead(stage)
+            self._send_ahead(stage, work)
             return
-        world.dirty_nodes.update(stage.obstructing)
-        stage.obstructing.clear()
+        if stage.obstructing:
+            world.dirty_nodes.update(stage.obstructing)
+            stage.obstructing.clear()
         if stage.ahead and any(stage.parked):
-            self._executions.recall(next(iter(stage.ahead)))  # an idle instance can have it
+            self._relieve(next(iter(stage.ahead)))
         if stage.pinned or (stage.queue.items and not stage.instances):
             world.feed(stage)
 
+    def _relieve(self, ahead: Execution) -> None:
+        """Recall a batch for an idle instance, unless it should start before that could be done."""
+        instance, world = ahead.instance, self._world
+        running = instance.executions[0]
+        overdue_at = (running.started_at or 0.0) + world.settings.recall_s
+        if running.rows < instance.speed * QUICK_S and world.now < overdue_at:
+            self._wake_at(instance.stage, overdue_at)
+        else:
+            self._executions.recall(ahead)
+
     def _contest(self, node: Node) -> None:
         """Start all that can start on a node, best bid first."""
-        nodes = [node]
         bids = self._bids(node.idle_seats)
+        if not bids and not node.blocked:
+            return
+        nodes = [node]
         if self._global_waiters and any(bid.seat.is_global for bid in bids):
             for other in self._global_waiters:
                 if other is not node:
@@ -110,11 +128,13 @@ class Dispatch:
 
     def _award(self, winner: Bid, bids: list[Bid]) -> list[Bid]:
         """Start the winner's work, and return the bids that then stand."""
+        stage = winner.instance.stage
         self._executions.start(winner.instance, winner.work, winner.priority)
+        self._world.touch(stage)
         if len(bids) == 1:
             return self._bids([winner.seat]) if winner.seat.idle else []
         _settle_turns(winner, bids)
-        stage = winner.instance.stage  # only its bids were for work that may now be gone
+        # Only this stage's bids were for work that may now be gone.
         seats = [bid.seat for bid in bids if bid.instance.stage is stage and bid.seat.idle]
         return [bid for bid in bids if bid.instance.stage is not stage] + self._bids(seats)
 
@@ -164,13 +184,12 @@ class Dispatch:
         call, instance, batch = min(calls, key=lambda each: (each[0].priority, each[0].queued_at))
         return Bid(seat, instance, batch, call.priority)
 
-    def _send_ahead(self, stage: Stage) -> None:
+    def _send_ahead(self, stage: Stage, work: Batch | Leg | None) -> None:
         """Give busy instances a second batch, where that takes nothing from anybody."""
         if stage.loading or stage.spec.rate is not None:
             return
-        for _ in range(len(stage.single)):
-            work = self.work(stage)
-            if work is None or (isinstance(work, Batch) and work.rows < stage.spec.batching.size):
+        while stage.single and work is not None:
+            if isinstance(work, Batch) and work.rows < stage.spec.batching.size:
                 return  # a batch that can still grow stays here
             instance, _ = stage.single.popitem()
             if isinstance(work, Leg) and self._jobs.declines_until(instance, work):
@@ -178,6 +197,7 @@ class Dispatch:
             priority = work.priority
             if instance.executions[0].priority == priority and self._unrivalled(instance):
                 self._executions.start(instance, work, priority)
+                work = self.work(stage) if stage.single else None
 
     def _unrivalled(self, instance: Instance) -> bool:
         seat = instance.seat
@@ -185,8 +205,11 @@ class Dispatch:
             return False
         if seat.is_global and self._global_waiters:
             return False
-        # A GPU need not pause for its own stage's CPU instances.
-        return all(seat.gpu is not None and other.lane is seat.lane for other in seat.node.blocked)
+        for other in seat.node.blocked:
+            # A GPU need not pause for its own stage's CPU instances.
+            if seat.gpu is None or other.lane is not seat.lane:
+                return False
+        return True
 
     def _wake_at(self, stage: Stage, when: float) -> None:
         if not rings_by(stage.alarm, when):
@@ -198,6 +221,12 @@ class Dispatch:
         for instance in stage.instances:
             if instance.pinned.items:
                 self._world.dirty_nodes[instance.seat.node] = None
+
+
+def _is_unopposed(seat: Seat) -> bool:
+    """Whether a contest on the seat's node could only give it its stage's general work."""
+    alone = len(seat.node.idle_seats) == 1 and not (seat.is_global or seat.lane.stage.pinned)
+    return alone and shortage(seat, {}) is None
 
 
 def _winner(bids: list[Bid]) -> Bid | None:

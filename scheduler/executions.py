@@ -28,17 +28,16 @@ class Executions:
     def start(self, instance: Instance, work: Batch | Leg, priority: float) -> None:
         """Send work to an instance: to run now if it is idle, or else to run next."""
         world, stage = self._world, instance.stage
-        execution = Execution(next(world.ids), instance, priority, 0)
         if isinstance(work, Batch):
-            queue = work.line.first().queue
-            assert queue is not None
-            execution.calls, execution.rows = queue.take(work), work.rows
-            for call in execution.calls:
+            calls = work.queue.take(work)
+            execution = Execution(next(world.ids), instance, priority, work.rows, calls)
+            for call in calls:
                 call.execution = execution
         else:
-            execution.leg, execution.spans = work, self.jobs.take(instance, work)
-            execution.rows = sum(span.rows for span in execution.spans)
-            stage.busy_rows += execution.rows
+            spans = self.jobs.take(instance, work)
+            rows = sum(span.rows for span in spans)
+            execution = Execution(next(world.ids), instance, priority, rows, spans=spans, leg=work)
+            stage.busy_rows += rows
         stage.job_turn = execution.leg is None
         if stage.spec.rate is not None:
             on_time = world.now - stage.rate_free_at < TIMER_LATENESS_S
@@ -73,11 +72,15 @@ class Executions:
                 instance.pinned_at = self._world.now  # a long call is not idleness
             self.calls.finished(execution.calls, event.outcomes)
         else:
-            rows = 0  # handed to others when its recall went unanswered
+            rows = 0  # a loan, or work that others got when its recall went unanswered
         if rows:
             _measure(instance, rows, event.seconds)
         if instance.executions:
-            self._begin(instance.executions[0])  # it inherits the resources
+            following = instance.executions[0]
+            if following.leg is None:
+                self._unlist(following)
+            self._begin(following)  # it inherits the resources
+            self._world.touch(instance.stage)
         else:
             self._release(instance)
             self.set_idle(instance)
@@ -185,12 +188,10 @@ class Executions:
         world, instance = self._world, execution.instance
         stage = instance.stage
         execution.started_at = world.now
-        world.touch(stage)
         if execution.timer is not None:
             world.timers.cancel(execution.timer)
             execution.timer = None
         if execution.leg is None:
-            self._unlist(execution)
             self.calls.started(execution.calls)
         else:
             stage.ahead.pop(execution, None)
@@ -206,8 +207,10 @@ class Executions:
         stage = instance.stage
         instance.executions.remove(execution)
         stage.single.pop(instance, None)
-        self._unlist(execution)
-        self._world.timers.cancel(execution.timer)
+        if execution.leg is not None or execution.started_at is None:
+            self._unlist(execution)
+        if execution.timer is not None:
+            self._world.timers.cancel(execution.timer)
         if execution.leg is not None:
             stage.busy_rows -= execution.rows
             stage.busy_speed = stage.busy_speed - execution.speed if stage.busy_rows else 0.0
@@ -235,7 +238,7 @@ class Executions:
         """The runner is still on the batch before, and will read the recall before this one."""
         execution.timer = None
         calls, spans = execution.calls, execution.spans
-        execution.calls, execution.spans = [], []
+        execution.calls = execution.spans = ()
         self.calls.give_back(calls)
         if execution.leg is not None:
             self.jobs.give_back(execution.leg, spans)

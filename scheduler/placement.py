@@ -164,7 +164,8 @@ class Placement:
             named = world.limits.demand(lane.spec, node.spec, device_label(gpu))
             is_global = any(account.node is None for account, _ in named)
             demand = (*named, (node.slots, stage.spec.cpus))
-            seat = lane.seats[node, gpu] = Seat(lane, node, gpu, demand, is_global)
+            parking = stage.parked[gpu is None]
+            seat = lane.seats[node, gpu] = Seat(lane, node, gpu, demand, is_global, parking)
         instance = Instance(next(world.ids), seat, stage, Queue(stage.spec.queue, Batching()))
         world.instances[instance.id] = instance
         node.instances[instance] = stage.instances[instance] = None

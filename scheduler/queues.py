@@ -56,18 +56,22 @@ class Line:
             for calls in turns.values():
                 yield from calls
 
-    def add(self, call: Call, front: bool = False) -> None:
-        turns = self.levels.get(call.level)
+    def add(self, alike: Sequence[Call], front: bool = False) -> None:
+        """Add calls of one level and turn."""
+        first = alike[0]
+        turns = self.levels.get(first.level)
         if turns is None:
-            turns = self.levels[call.level] = OrderedDict()
-        calls = turns.get(call.turn)
+            turns = self.levels[first.level] = OrderedDict()
+        calls = turns.get(first.turn)
         if calls is None:
-            calls = turns[call.turn] = OrderedDict()
-        calls[call] = None
+            calls = turns[first.turn] = OrderedDict()
+        for call in alike:
+            calls[call] = None
+            call.line = self
         if front:
-            calls.move_to_end(call, last=False)
-        call.line = self
-        self.count += 1
+            for call in reversed(alike):
+                calls.move_to_end(call, last=False)
+        self.count += len(alike)
 
     def remove(self, call: Call) -> None:
         turns = self.levels[call.level]
@@ -91,23 +95,26 @@ class Line:
         )
 
     def take(self, count: int) -> list[Call]:
+        """Take the next `count` calls, which must be there."""
+        self.count -= count
         taken: list[Call] = []
-        while count and self.levels:
+        while count:
             level = min(self.levels)
             turns = self.levels[level]
-            turn, calls = next(iter(turns.items()))
-            for _ in range(min(count, len(calls)) if len(turns) == 1 else 1):
+            turn = next(iter(turns))
+            calls = turns[turn]
+            share = 1 if count == 1 or len(turns) > 1 else min(count, len(calls))
+            count -= share
+            for _ in range(share):
                 call = calls.popitem(False)[0]
                 call.line = None
                 taken.append(call)
-                count -= 1
             if calls:
                 turns.move_to_end(turn)
             else:
                 del turns[turn]
                 if not turns:
                     del self.levels[level]
-        self.count -= len(taken)
         return taken
 
 
@@ -115,6 +122,7 @@ class Line:
 class Batch:
     """A batch that could leave now."""
 
+    queue: Queue
     line: Line
     rows: int
     priority: int
@@ -157,7 +165,18 @@ class Queue:
             self.admit(call)
         else:
             call.queue = self
-            self.lobby.add(call)
+            self.lobby.add((call,))
+        return True
+
+    def offer_together(self, alike: Sequence[Call], size: int) -> bool:
+        """Queue new calls of one form, level and turn if there is room for all, or else none."""
+        items, size = self.items + len(alike), self.bytes + size
+        if self.lobby.count or items > self.policy.max_items or size > self.policy.max_bytes:
+            return False
+        self.items, self.bytes = items, size
+        for call in alike:
+            call.queue = self
+        self.stand(alike)
         return True
 
     def admit(self, call: Call, front: bool = False) -> None:
@@ -165,17 +184,18 @@ class Queue:
         call.queue = self
         self.items += 1
         self.bytes += call.size
-        self.stand(call, front)
+        self.stand((call,), front)
 
-    def stand(self, call: Call, front: bool = False) -> None:
-        """Put a call that already takes room in its line."""
+    def stand(self, alike: Sequence[Call], front: bool = False) -> None:
+        """Put calls that already take room in their line."""
+        call = alike[0]
         onward = call.leg.next if call.affinity is None else None
         key = (call.form, onward)
         line = self.lines.get(key)
         if line is None:
             line = self.lines[key] = Line(key, onward)
-        line.add(call, front)
-        self._standing[call.level] = self._standing.get(call.level, 0) + 1
+        line.add(alike, front)
+        self._standing[call.level] = self._standing.get(call.level, 0) + len(alike)
         if front:
             line.eager = True
             self.lines.move_to_end(key, last=False)
@@ -186,11 +206,11 @@ class Queue:
         if line is self.lobby:
             line.remove(call)
             call.level += 0.5
-            line.add(call)
+            line.add((call,))
         elif line is not None:
             self._step_out(call, line)
             call.level += 0.5
-            self.stand(call)
+            self.stand((call,))
 
     def remove(self, call: Call) -> None:
         line = call.line
@@ -209,22 +229,20 @@ class Queue:
             call.queue = None
             self.bytes -= call.size
         self.items -= len(calls)
-        self._fill()
+        if self.lobby.count:
+            self._fill()
 
     def ready(self, now: float) -> Batch | None:
         """The most urgent batch that may leave."""
         self.ripe_at = None
-        if not self._standing:
-            return None
-        top = min(self._standing)
         best, best_level = None, math.inf
         for line in self.lines.values():
-            level = top if len(self._standing) == 1 else min(line.levels)
+            level = min(line.levels)
             if level >= best_level or (line.onward is not None and line.onward.is_full(level)):
                 continue
             if rows := self._leaving(line, now):
-                best, best_level = Batch(line, rows, int(level)), level
-                if level == top:
+                best, best_level = Batch(self, line, rows, int(level)), level
+                if len(self._standing) == 1 or level == min(self._standing):
                     break
         return best
 
@@ -246,13 +264,9 @@ class Queue:
 
     def _leaving(self, line: Line, now: float) -> int:
         batching = self.batching
-        count = line.count
-        if count >= batching.size and not batching.preferred:
-            return batching.size
-        reach = min(count, batching.size)
-        preferred = max((size for size in batching.preferred if size <= reach), default=0)
-        if preferred:
-            return preferred
+        reach = line.count if line.count < batching.size else batching.size
+        if batching.preferred and reach >= min(batching.preferred):
+            return max(size for size in batching.preferred if size <= reach)
         # With callers in the lobby the queue is full, so waiting could not grow the batch.
         if not batching.wait_s or line.eager or self.lobby.count or reach == batching.size:
             return reach

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter, OrderedDict, deque
+from collections.abc import Sequence
 
 import attrs
 
@@ -100,13 +101,10 @@ class Seat:
     gpu: Gpu | None
     demand: Demand  # named resources first, CPU slots last
     is_global: bool
+    parking: OrderedDict[Seat, None]  # its stage's, for this kind of device
     count: int = 0  # instances, not those that are retiring
     idle: list[Instance] = attrs.Factory(list)
     reserves: dict[Account, None] = attrs.Factory(dict)  # what it has lacked during this wait
-
-    @property
-    def parking(self) -> OrderedDict[Seat, None]:
-        return self.lane.stage.parked[self.gpu is None]
 
 
 @attrs.define(eq=False, repr=False)
@@ -192,14 +190,14 @@ class Job:
 
 @attrs.define(eq=False, repr=False)
 class Execution:
-    """A batch of calls, or a chunk of a job, at one instance."""
+    """A batch of calls or a chunk of a job at one instance. A loan has no rows."""
 
     id: int
     instance: Instance
     priority: float
     rows: int
-    calls: list[Call] = attrs.Factory(list)
-    spans: list[Span] = attrs.Factory(list)
+    calls: Sequence[Call] = ()
+    spans: Sequence[Span] = ()
     leg: Leg | None = None  # set for a chunk
     started_at: float | None = None
     speed: float = 0.0  # what it added to its stage's busy_speed
@@ -253,8 +251,7 @@ class World:
         answers.append((call, status, cargo))
 
     def take_effects(self) -> list[Effect]:
-        effects = self._effects
-        self._effects = []
+        effects, self._effects = self._effects, []
         self._answers.clear()
         return effects
 
