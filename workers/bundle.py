@@ -170,6 +170,7 @@ def _kernels_beside(module: Path, relative: str) -> Iterator[tuple[str, Path]]:
 
 
 @functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _imports(source: bytes, relative: str) -> list[str]:
     """Every name that a file may import, inside functions too."""
     try:

@@ -30,10 +30,26 @@ _CACHED: Any = type(functools.cache(abs))
 
 
 @attrs.frozen(eq=False)
+class _Cell:
+    """A variable of an enclosing function, read as a global is."""
+
+    cell: types.CellType
+
+    def get(self, name: str, default: object) -> object:
+        try:
+            return self.cell.cell_contents
+        except ValueError:  # it has no value yet
+            return default
+
+
+Watch = tuple[dict[str, Any] | _Cell, str, object]
+
+
+@attrs.frozen(eq=False)
 class Shipment:
     definition: Definition
     artifacts: dict[str, bytes]
-    watched: list[tuple[dict[str, Any], str, object]]  # the globals that were pickled by value
+    watched: list[Watch]  # the globals and enclosing variables that were pickled by value
 
     def is_current(self) -> bool:
         """False once a notebook or a script has rebound a name that the code uses."""
@@ -152,9 +168,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._buffer, protocol=5)
         self.modules: set[str] = set()
         self.has_bytecode = False
-        self.watched: list[tuple[dict[str, Any], str, object]] = [
-            (vars(origin), "_gpu_target", origin._gpu_target)
-        ]
+        self.watched: list[Watch] = [(vars(origin), "_gpu_target", origin._gpu_target)]
 
     def bytes_of(self, thing: object) -> bytes:
         self.dump(thing)
@@ -185,6 +199,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def _note(self, function: types.FunctionType) -> None:
+        cells = map(_Cell, function.__closure__ or ())
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            self.watched.append((cell, name, cell.get(name, _MISSING)))
         imported = ""
         for instruction in _instructions(function.__code__):
             name = instruction.argval

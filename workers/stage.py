@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, overload
 
 import attrs
 import numpy as np
+import xxhash
 
 from . import values
 from .arrays import map_arrays
@@ -28,6 +30,11 @@ class Snapshot:
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
+
+    @functools.cached_property
+    def fingerprint(self) -> bytes:
+        """Much quicker than the digest, and for this process only."""
+        return xxhash.xxh3_128_digest(self.data)
 
 
 def read_only(data: Any) -> Any:
@@ -78,11 +85,11 @@ class Stage:
             raise ConfigError(
                 f"{subject} cannot be bound so: {error}. It takes {signature}."
             ) from None
-        return Stage(self._target, self._options, bound, self._origin)
+        return self._copy(self._options, bound)
 
     def options(self, **changes: object) -> Stage:
         """A copy with these options changed."""
-        return Stage(self._target, self._options.changed(changes), self._bound, self._origin)
+        return self._copy(self._options.changed(changes), self._bound)
 
     def on_gpu(self, body: Callable[..., Any]) -> Any:
         """Register a second body, which instances on a GPU run instead."""
@@ -91,6 +98,18 @@ class Stage:
         self._origin._gpu_target = body
         # Reusing the stage's own name for the second body must not hide the stage.
         return self if getattr(body, "__name__", None) == getattr(self, "__name__", "") else body
+
+    def _copy(self, options: Options, bound: dict[str, object]) -> Stage:
+        """Equal copies are one object, so that `call(f.bind(k=1), x)` in a loop is sent once."""
+        copy = Stage(self._target, options, bound, self._origin)
+        marks = {k: v.fingerprint for k, v in bound.items() if isinstance(v, Snapshot)}
+        if len(marks) < len(bound):
+            return copy  # a live object may have changed since it was last bound
+        return self._origin._copies.setdefault((repr(options), *marks.items()), copy)
+
+    @functools.cached_property
+    def _copies(self) -> weakref.WeakValueDictionary[object, Stage]:
+        return weakref.WeakValueDictionary()
 
     @functools.cached_property
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:

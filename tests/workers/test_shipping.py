@@ -54,6 +54,16 @@ def test_notebook_cell_that_rebinds_a_global_takes_effect_on_the_next_call(clust
     assert cluster.call(notebook["f"], 5) == 15
 
 
+def test_closure_whose_variable_is_rebound_takes_effect_on_the_next_call(cluster):
+    def scale(n):
+        return factor * n
+
+    factor = 2
+    assert cluster.call(scale, 5) == 10
+    factor = 3
+    assert cluster.call(scale, 5) == 15
+
+
 def test_notebook_may_use_the_caches_of_functools(cluster):
     cell = """
         import functools

@@ -18,6 +18,16 @@ def test_stages_stay_ordinary_python():
     assert (double | Tally.bind(10) | "{}".format)(np.int64(2)) == "14"
 
 
+def test_equal_copies_are_one_stage_unless_a_live_object_is_bound():
+    start = np.zeros(2)
+    copy = Tally.bind(start=start).options(weight=2)
+    assert Tally.bind(start=start).options(weight=2) is copy
+    assert Tally.bind(start=start).options(weight=3) is not copy
+    start[0] = 1
+    assert Tally.bind(start=start).options(weight=2) is not copy
+    assert Tally.bind(start=LOCK) is not Tally.bind(start=LOCK)
+
+
 def test_bound_arrays_are_snapshots_and_read_only():
     table = np.zeros(1000)
     bound = orc.stage(lambda _, table: table).bind(table=table)
