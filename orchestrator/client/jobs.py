@@ -16,7 +16,7 @@ from typing import Any
 import attrs
 
 from orchestrator.workers import units, values
-from orchestrator.workers.datasets.results import DATA, INDEX
+from orchestrator.workers.datasets.results import DATA, INDEX, NAMES_FILE
 from orchestrator.workers.datasets.source import Source, SourceFile
 from orchestrator.workers.errors import ConfigError, JobFailed, Timeout
 from orchestrator.workers.files import body_pieces, send_file
@@ -106,7 +106,7 @@ class Job:
         output, suffix = os.fsdecode(fields["uncollected"][0]), fields["uncollected"][1]
         Path(output).parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".results-", dir=Path(output).parent) as folder:
-            for name in (INDEX, DATA, "names"):
+            for name in (INDEX, DATA, NAMES_FILE):
                 with self._session.courier.connection() as channel:
                     channel.exchange(m.GetJobFile(self.id, name), m.Body)
                     if channel.unread:

@@ -11,7 +11,14 @@ from pathlib import Path
 import attrs
 import msgspec
 
-from orchestrator.workers.datasets.results import DATA, INDEX, Piece, ResultLog, read_pieces
+from orchestrator.workers.datasets.results import (
+    DATA,
+    INDEX,
+    NAMES_FILE,
+    Piece,
+    ResultLog,
+    read_pieces,
+)
 from orchestrator.workers.datasets.source import NAMES, Source, SourceFile
 from orchestrator.workers.errors import ConfigError
 from orchestrator.workers.files import replacing
@@ -19,7 +26,6 @@ from orchestrator.workers.wire.commands import StartJob
 
 FORMAT = 1
 MANIFEST = "job.json"
-NAMES_FILE = "names"
 
 
 @attrs.define

@@ -17,7 +17,7 @@ import trio
 from orchestrator.scheduler import effects, events
 from orchestrator.scheduler.explain import why_job
 from orchestrator.workers.courier import Courier
-from orchestrator.workers.datasets.results import DATA, INDEX
+from orchestrator.workers.datasets.results import DATA, INDEX, NAMES_FILE
 from orchestrator.workers.errors import ConfigError, Error, suggestion
 from orchestrator.workers.files import body_pieces, send_file
 from orchestrator.workers.wire import commands
@@ -30,7 +30,7 @@ from .bulk import Bulk
 from .children import Children
 from .deployments import Deployments
 from .hub import Hub
-from .job_folder import NAMES_FILE, JobFolder
+from .job_folder import JobFolder
 from .job_run import JobRecord, JobRun
 from .runners import Runners
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 DATA = "results.data"
 INDEX = "results.index"
+NAMES_FILE = "names"  # beside those: what to call the files of an output folder
 _RECORD = struct.Struct("<II")
 
 

@@ -1,8 +1,8 @@
 """An output that is a folder, with a file for each result.
 
-`.NAME.files`, beside the folder, lists what was written there, so that overwriting removes stale
-results and nothing else. It is a stream of msgpack values: the format's number, then
-`[name, size, mtime_ns]` for each file.
+Each file is marked with an extended attribute, so that overwriting removes stale results and
+nothing else. The mark is a msgpack array: the format's number, then the file's size, mtime_ns and
+relative name as they were written. Where a file system keeps no marks, nothing is removed.
 """
 
 from __future__ import annotations
@@ -18,12 +18,13 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from ..files import PIECE_BYTES, replacing, sync_folder
+from ..files import PIECE_BYTES, sync_folder
 from ..rows import Failed
 from .answers import Answers, Misfit, misfit
+from .results import NAMES_FILE
 
 FORMAT = 1
-NAMES_FILE = "names"
+MARK = "user.orchestrator.result"
 
 
 def write_folder(answers: Answers, draft: Path, output: Path, suffix: str | None) -> list[str]:
@@ -36,6 +37,8 @@ def write_folder(answers: Answers, draft: Path, output: Path, suffix: str | None
         elif not isinstance(item, Failed):
             _write(row, item, draft, output, name, suffix)
     for name in _files(draft):
+        with contextlib.suppress(OSError):
+            os.setxattr(draft / name, MARK, _mark(draft, name))
         with (draft / name).open("rb") as file:
             os.fsync(file.fileno())
     notes = _commit(draft, output)
@@ -96,60 +99,63 @@ def _content(row: int, item: Any) -> tuple[Any, str]:
 
 
 def _commit(draft: Path, output: Path) -> list[str]:
-    record = output.with_name(f".{output.name[:200]}.files")
-    fresh = draft.with_name(f"{draft.name}.files")
-    count = 0
-    with replacing(fresh) as file:
-        file.write(msgpack.packb(FORMAT))
-        for name in _files(draft):
-            file.write(msgpack.packb([os.fsencode(name), *_stamp(draft / name)]))
-            count += 1
-    merging = output.exists()
-    if merging:
-        _remove_stale(record, output, draft)
-        for name, _ in _recorded(fresh):
-            (output / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).replace(output / name)
+    """Put the draft in the output's place, or where that is the user's own, merge it in."""
+    others = 0
+    if _is_ours(output) and not draft.is_relative_to(output):
+        shutil.copymode(output, draft)
+        output.rename(draft.with_name("replaced"))
+    if output.exists():
+        others = _merge(draft, output)
     else:
         draft.rename(output)
-    for folder, _, _ in os.walk(output):
-        sync_folder(Path(folder))
-    with replacing(record) as file, fresh.open("rb") as listed:
-        shutil.copyfileobj(listed, file)
-    fresh.unlink()  # it may lie inside the output
-    others = sum(1 for _ in _files(output)) - count if merging else 0
-    return [f"{output} also holds files that are not this job's results: {others:,}."] * (
-        others > 0
-    )
+    for folder in (output.parent, *(Path(folder) for folder, _, _ in os.walk(output))):
+        sync_folder(folder)
+    note = f"{output} also holds files that are not this job's results: {others:,}."
+    return [note] if others else []
 
 
-def _remove_stale(record: Path, output: Path, draft: Path) -> None:
-    for name, stamp in _recorded(record):
-        with contextlib.suppress(OSError):  # it is gone already, or its folder holds more
-            if not (draft / name).exists() and _stamp(output / name) == stamp:
-                (output / name).unlink()
-                for folder in name.parents[:-1]:
-                    (output / folder).rmdir()
+def _is_ours(output: Path) -> bool:
+    """Whether it is a folder of earlier results, and of nothing else."""
+    verdicts = {_is_result(output, name) for name in _files(output)}
+    return verdicts == {True} and not output.is_symlink()
 
 
-def _recorded(record: Path) -> Iterator[tuple[PurePath, list[int]]]:
-    """A record that is missing, damaged or of another format vouches for nothing."""
-    unreadable = (FileNotFoundError, ValueError, TypeError, msgpack.UnpackException)
-    with contextlib.suppress(*unreadable), record.open("rb") as file:
-        entries = msgpack.Unpacker(file)
-        if next(entries, None) == FORMAT:
-            for raw, *stamp in entries:
-                name = PurePath(os.fsdecode(raw))
-                if not name.is_absolute() and ".." not in name.parts:
-                    yield name, stamp
+def _merge(draft: Path, output: Path) -> int:
+    """Returns how many of the files in `output` are not results."""
+    others = 0
+    for name in _files(output):
+        if (draft / name).exists() or (output / name).is_relative_to(draft.parent):
+            continue
+        if not _is_result(output, name):
+            others += 1
+            continue
+        (output / name).unlink()
+        with contextlib.suppress(OSError):  # its folder holds more
+            for folder in name.parents[:-1]:
+                (output / folder).rmdir()
+    for name in _files(draft):
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(output / name)
+    return others
 
 
-def _stamp(path: Path) -> list[int]:
-    stat = path.lstat()
-    return [stat.st_size, stat.st_mtime_ns]
+def _is_result(root: Path, name: PurePath) -> bool:
+    """Whether a job wrote this file, and nobody has edited or renamed it since."""
+    try:
+        return os.getxattr(root / name, MARK, follow_symlinks=False) == _mark(root, name)
+    except OSError:
+        return False
+
+
+def _mark(root: Path, name: PurePath) -> bytes:
+    stat = (root / name).lstat()
+    mark: bytes = msgpack.packb([FORMAT, stat.st_size, stat.st_mtime_ns, os.fsencode(name)])
+    return mark
 
 
 def _files(root: Path) -> Iterator[PurePath]:
-    for folder, _, names in os.walk(root):
+    """Everything under `root` but real folders."""
+    for folder, folders, names in os.walk(root):
         under = Path(folder).relative_to(root)
-        yield from (under / name for name in names)
+        links = [name for name in folders if os.path.islink(os.path.join(folder, name))]
+        yield from (under / name for name in names + links)

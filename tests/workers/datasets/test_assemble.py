@@ -206,12 +206,28 @@ def test_inputs_that_would_share_a_file_are_refused(tmp_path):
 
 
 def test_overwriting_a_folder_removes_only_what_was_written_there(tmp_path):
-    write(f"{tmp_path}/out/", [b"old"] * 3, suffix=".bin")
+    write(f"{tmp_path}/out/", [b"old"] * 4, suffix=".bin")
+    (tmp_path / "out/3.bin").rename(tmp_path / "out/best.bin")
     (tmp_path / "out/notes.txt").write_text("mine")
     (tmp_path / "out/2.bin").write_text("edited")
     notes = write(f"{tmp_path}/out/", [b"new"], suffix=".bin")
-    assert files_in(tmp_path / "out") == {"0.bin": b"new", "2.bin": b"edited", "notes.txt": b"mine"}
-    assert notes[0].endswith("not this job's results: 2.")
+    mine = {"2.bin": b"edited", "best.bin": b"old", "notes.txt": b"mine"}
+    assert files_in(tmp_path / "out") == {"0.bin": b"new"} | mine
+    assert notes[0].endswith("not this job's results: 3.")
+
+
+@pytest.mark.parametrize("has_link", [False, True])
+def test_a_folder_is_replaced_whole_if_it_holds_only_results(tmp_path, has_link):
+    output = tmp_path / "out"
+    write(f"{output}/", [b"old"] * 3)
+    output.chmod(0o750)
+    if has_link:
+        (output / "home").symlink_to(tmp_path)
+    before = output.stat()
+    write(f"{output}/", [b"new"])
+    assert sorted(os.listdir(output)) == ["0"] + ["home"] * has_link
+    assert (output.stat().st_ino == before.st_ino) == has_link
+    assert (output.stat().st_mode, os.listdir(tmp_path)) == (before.st_mode, ["out"])
 
 
 @pytest.mark.parametrize(
