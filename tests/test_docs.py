@@ -1,0 +1,92 @@
+"""The examples of the README and of docs/, run as a reader would run them."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import numpy as np
+import pytest
+
+from orchestrator.cli import main
+from tests.manual import ROOT, examples, run_page
+from tests.support import cli
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+FIRST_READ = ("README.md", "docs/stages.md", "docs/jobs.md")  # the others wait for integration
+NEED_A_SHELL = ("docs/budgets.md", "docs/http.md")  # and have tests of their own below
+PRINTS = {
+    "README.md": "42",
+    "docs/scheduling.md": "45",
+    "docs/mpi.md": "rank 1 of 2",
+    "docs/stages.md": "[3. 5. 4.]",
+}
+
+
+def commands(page):
+    """The words of each `orchestrator` command in a page's shell examples."""
+    text = "".join(examples(page, "sh") + examples(page, "console")).replace("\\\n", " ")
+    lines = re.findall(r"^(?:\$ |\w+=\S+ )?orchestrator (.*)", text, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def shell(script, cwd):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    command = ["bash", "-euo", "pipefail", "-c", script]
+    return subprocess.check_output(command, cwd=cwd, env=os.environ | {"PATH": path}, text=True)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[] if page in FIRST_READ else [pytest.mark.integration])
+        for page in PAGES
+        if examples(page) and page not in NEED_A_SHELL
+    ],
+)
+def test_python_examples_run(page, tmp_path):
+    assert PRINTS.get(page, "") in run_page(page, tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_commands_use_flags_that_exist(page):
+    for name, *words in commands(page):
+        command = main.commands[name]
+        context = click.Context(command, **command.context_settings)
+        _, surplus, _ = command.make_parser(context).parse_args(words)
+        assert not surplus
+
+
+def test_the_first_screen_of_the_readme_gives_a_result(tmp_path):
+    (tmp_path / "app.py").write_text(examples("README.md")[0])
+    cli(*(words := commands("README.md")[0]), cwd=tmp_path)
+    roots = np.load(tmp_path / words[3])
+    assert (len(roots), roots[49]) == (int(words[2].removeprefix("range:")), 7)
+
+
+@pytest.mark.integration
+def test_the_budget_examples_run(tmp_path):
+    page = "docs/budgets.md"
+    (tmp_path / "cluster.toml").write_text(examples(page, "toml")[0])
+    (tmp_path / "app.py").write_text(examples(page)[0])
+    job, estimate = (words for words in commands(page) if "app.py:work" in words)
+    assert "Spend by pool" in cli(*job, cwd=tmp_path).stderr
+    assert np.load(tmp_path / "out.npy")[12] == 144
+    assert "Pareto front" in cli(*estimate, cwd=tmp_path).stdout
+
+
+@pytest.mark.integration
+def test_the_http_examples_run(tmp_path):
+    page = "docs/http.md"
+    (tmp_path / "app.py").write_text(examples(page)[0])
+    try:
+        answer = shell(examples(page, "sh")[0], tmp_path).splitlines()[-1]
+        assert json.loads(answer)["outputs"][0]["data"] == [2, 4, 6, 8]
+        assert "[2. 2. 2. 2.]" in run_page(page, tmp_path)
+        assert "CLUSTER_READY" in shell(examples("docs/operating.md", "sh")[0], tmp_path)
+    finally:
+        cli("down", "--cluster", "state/cluster.json", cwd=tmp_path, code=None)
