@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from . import kernels as kernels
     from .client.asynchronous import AsyncCluster as AsyncCluster
     from .client.asynchronous import aconnect as aconnect
     from .client.cluster import Cluster as Cluster

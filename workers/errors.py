@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from orchestrator.client.jobs import Report
 
 
 class Error(Exception):
@@ -33,7 +37,7 @@ class Unschedulable(Error):
 class JobFailed(Error):
     """A job ended without an answer for every item. `report` says how far it got."""
 
-    def __init__(self, message: str, report: object = None) -> None:
+    def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         self.report = report
 

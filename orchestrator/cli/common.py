@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,24 @@ import click
 
 if TYPE_CHECKING:
     from orchestrator.client.cluster import Cluster
+
+
+class Whole(click.ParamType):  # type: ignore[type-arg]
+    """A whole number within bounds, which unlike `click.IntRange` stay out of the help."""
+
+    name = "n"
+
+    def __init__(self, least: int = 1, most: int | None = None) -> None:
+        self._least, self._most = least, most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        with contextlib.suppress(ValueError):
+            number = int(value)
+            if number >= self._least and (self._most is None or number <= self._most):
+                return number
+        limit = "up" if self._most is None else f"to {self._most}"
+        self.fail(f"It takes a whole number from {self._least} {limit}, not {value}.", param, ctx)
+
 
 cluster_option = click.option(
     "--cluster",
@@ -26,8 +45,7 @@ resource_option = click.option(
 )
 private_cpus_option = click.option(
     "--cpus",
-    type=click.IntRange(min=1),
-    metavar="N",
+    type=Whole(),
     help="CPU slots of the private cluster.  [default: all]",
 )
 config_option = click.option(

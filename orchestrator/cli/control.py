@@ -16,7 +16,10 @@ DOWN_WITHIN_S = 120.0
 @click.argument("subject", metavar="ID")
 @cluster_option
 def why(subject: str, cluster: str | None) -> None:
-    """Say what a job, a stage or a process group is waiting for."""
+    """Say what a job, a stage or a process group is waiting for.
+
+    ID is a stage's name, or an id from `orchestrator status`.
+    """
     from orchestrator.workers.wire.commands import Why
 
     click.echo("\n".join(ask(cluster, Why(subject))) or f"{subject} is not waiting for anything.")
@@ -27,7 +30,10 @@ def why(subject: str, cluster: str | None) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
 @cluster_option
 def logs(subject: str, follow: bool, cluster: str | None) -> None:
-    """Show what a job, a stage or a process group has printed."""
+    """Show what a job, a stage or a process group has printed.
+
+    ID is a stage's name, or an id from `orchestrator status`.
+    """
     from orchestrator.client.cluster import connect
     from orchestrator.workers.wire.commands import GetLogs
 
@@ -45,7 +51,10 @@ def logs(subject: str, follow: bool, cluster: str | None) -> None:
 @click.argument("subject", metavar="ID")
 @cluster_option
 def cancel(subject: str, cluster: str | None) -> None:
-    """Stop a job or a process group. A job's results so far are kept."""
+    """Stop a job or a process group. A job's results so far are kept.
+
+    ID is from `orchestrator status`.
+    """
     from orchestrator.workers.wire.commands import CancelSubject
 
     ask(cluster, CancelSubject(subject))
@@ -56,14 +65,17 @@ def cancel(subject: str, cluster: str | None) -> None:
 @click.argument("node")
 @cluster_option
 def drain(node: str, cluster: str | None) -> None:
-    """Hand a node's work to the others, and let it leave."""
+    """Hand a node's work to the others, and let it leave.
+
+    NODE is a name from `orchestrator status`.
+    """
     from orchestrator.workers.wire.commands import Drain
 
     ask(cluster, Drain(node))
     say(f"{node} has left.")
 
 
-@click.command()
+@click.command(short_help="Shut the cluster down.")
 @cluster_option
 def down(cluster: str | None) -> None:
     """Shut the cluster down, with its workers and the machines that it rented."""
@@ -84,12 +96,17 @@ def down(cluster: str | None) -> None:
     say("The cluster is down.")
 
 
-@click.command()
+@click.command(short_help="Trace the cluster, and name the bottleneck.")
 @click.argument("path", default="trace.json", type=click.Path(dir_okay=False))
-@click.option("--duration", default="10s", show_default=True, help="Ctrl-C ends it sooner.")
+@click.option(
+    "--duration", default="10s", metavar="TIME", show_default=True, help="Ctrl-C ends it sooner."
+)
 @cluster_option
 def profile(path: str, duration: str, cluster: str | None) -> None:
-    """Trace the cluster for a while, write a Chrome trace, and name the bottleneck."""
+    """Trace the cluster for a while, write a Chrome trace, and name the bottleneck.
+
+    PATH is trace.json unless you give another.
+    """
     from orchestrator.client.cluster import connect
     from orchestrator.workers.units import seconds
 

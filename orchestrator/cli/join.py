@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .common import cluster_option, resource_option
+from .common import Whole, cluster_option, resource_option
 from .tls import node_tls_options
 
 if TYPE_CHECKING:
@@ -17,9 +17,15 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("address", required=False, metavar="[HOST:PORT]")
 @cluster_option
-@click.option("--name", help="The node's name. One that returns keeps its rank.  [default: unique]")
-@click.option("--role", default="worker", show_default=True, help="Stages may ask for a role.")
-@click.option("--cpus", type=click.IntRange(min=1), metavar="N", help="CPU slots.  [default: all]")
+@click.option(
+    "--name",
+    metavar="NAME",
+    help="The node's name. One that returns keeps its rank.  [default: unique]",
+)
+@click.option(
+    "--role", default="worker", metavar="ROLE", show_default=True, help="Stages may ask for a role."
+)
+@click.option("--cpus", type=Whole(), help="CPU slots.  [default: all]")
 @click.option("--gpus", metavar="0,1", help="The GPUs to offer, or none.  [default: all]")
 @resource_option
 @node_tls_options

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .common import absolute, config_option, resource_option, say
+from .common import Whole, absolute, config_option, resource_option, say
 from .tls import head_tls_options
 
 if TYPE_CHECKING:
     from orchestrator.head.config import HeadConfig, Ready
     from orchestrator.workers.wire.trust import TlsOptions
 
-PORT = click.IntRange(0, 65535)
+PORT = Whole(0, 65535)
 
 
 @click.command()
@@ -30,17 +30,16 @@ PORT = click.IntRange(0, 65535)
     metavar="DIR",
     help="Where the cluster keeps itself. The same folder restarts the same cluster.",
 )
-@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
+@click.option("--host", metavar="HOST", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--advertise", metavar="HOST", help="The address that nodes are told.")
-@click.option("--port", type=PORT, metavar="N", help="For nodes and clients.  [default: 8113]")
-@click.option("--manage-port", type=PORT, metavar="N", help="For HTTP.  [default: 11202]")
+@click.option("--port", type=PORT, help="For nodes and clients.  [default: 8113]")
+@click.option("--manage-port", type=PORT, help="For HTTP.  [default: 11202]")
 @click.option(
     "--workers",
-    type=click.IntRange(min=0),
-    metavar="N",
+    type=Whole(0),
     help="Workers to start here.  [default: 1, or 0 with pools or off loopback]",
 )
-@click.option("--cpus", type=click.IntRange(min=1), metavar="N", help="CPU slots of each of those.")
+@click.option("--cpus", type=Whole(), help="CPU slots of each of those.  [default: all]")
 @click.option(
     "--serve",
     type=click.Path(exists=True, dir_okay=False),
@@ -58,8 +57,7 @@ PORT = click.IntRange(0, 65535)
 )
 @click.option(
     "--fan-in",
-    type=click.IntRange(min=1),
-    metavar="N",
+    type=Whole(),
     help="Drain and exit once N clients have called finish().",
 )
 @click.option("--detach", is_flag=True, help="Run in the background, logging to DIR/head.log.")
@@ -82,7 +80,11 @@ def launch(
     detach: bool,
     tls: TlsOptions,
 ) -> None:
-    """Start a cluster's head, which workers join and clients use."""
+    """Start a cluster's head, which workers join and clients use.
+
+    Once ready, it writes DIR/cluster.json, by which the other commands find it, and prints how to
+    join. For workers on other machines, give --host an address that they can reach.
+    """
     from orchestrator.head.config import HeadConfig, silence_from_environment
     from orchestrator.scheduler.specs import Settings
     from orchestrator.workers.units import capacity, seconds

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .common import (
+    Whole,
     cluster_option,
     config_option,
     duration_text,
@@ -25,9 +26,10 @@ if TYPE_CHECKING:
     from orchestrator.client.jobs import Job
 
 PAUSED = 3
+JSON_KEYS = "id state items done failed resumed spent seconds output message first_error notes"
 
 
-@click.command()
+@click.command(short_help="Run a stage over a file or a folder, and write the results.")
 @click.argument("target", metavar="app.py:stage")
 @click.argument("input")
 @click.argument("output")
@@ -45,8 +47,7 @@ PAUSED = 3
 @click.option("--retry-failed", is_flag=True, help="Keep the successes, and run the rest again.")
 @click.option(
     "--max-failures",
-    type=click.IntRange(min=0),
-    metavar="N",
+    type=Whole(0),
     help="Stop once more than N items have failed.",
 )
 @click.option("--detach", is_flag=True, help="Print the job's id, and leave it running.")
@@ -55,7 +56,10 @@ PAUSED = 3
 @config_option
 @click.option("--budget", type=float, metavar="DOLLARS", help="Never spend more than this.")
 @click.option(
-    "--budget-ceiling", type=float, metavar="DOLLARS", help="Let the budget grow to this."
+    "--budget-ceiling",
+    type=float,
+    metavar="DOLLARS",
+    help="Let the budget grow to this, if it runs out.",
 )
 @click.option("--deadline", metavar="2h", help="Finish in this time, at the least cost.")
 @click.option("--fastest", is_flag=True, help="Finish as soon as the money allows.")
@@ -82,10 +86,14 @@ def run(
     """Run a stage over every item of INPUT, and write the results to OUTPUT in order.
 
     \b
-    INPUT   .npy .npz .parquet .csv .tsv .jsonl .txt, a folder, a quoted glob, or range:N
-    OUTPUT  .npy .npz .parquet .csv .jsonl, or a folder ending in /
+    app.py:stage  a file or module, and a function, class or pipeline in it
+    INPUT         .npy .npz .parquet .csv .tsv .jsonl .txt, a folder,
+                  a quoted glob, or range:N
+    OUTPUT        .npy .npz .parquet .csv .jsonl, or a folder ending in /
 
     With no cluster named, it starts a private one. Repeating an interrupted command resumes it.
+    Failed items are listed in OUTPUT.errors.jsonl.
+
     Exit codes: 0 done, 1 something failed, 2 bad usage or input, 3 paused at the budget.
     """
     from orchestrator.client import jobs
@@ -118,10 +126,7 @@ def run(
         fields = _follow(job, target.rpartition(":")[2])
     _summarise(job, fields)
     if as_json:
-        public = {
-            k: v for k, v in fields.items() if k not in ("ended", "uncollected", "waiting_for")
-        }
-        click.echo(json.dumps(public))
+        click.echo(json.dumps({key: fields[key] for key in JSON_KEYS.split()}))
     state = fields["state"]
     sys.exit(PAUSED if state == "paused" else int(state != "done" or fields["failed"] > 0))
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from .common import cluster_option, named_or_private, private_cpus_option, say
+from .common import Whole, cluster_option, named_or_private, private_cpus_option, say
 
 if TYPE_CHECKING:
     from orchestrator.client.connection import Connection
@@ -24,24 +24,27 @@ if TYPE_CHECKING:
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 PATIENCE_S = 3.0  # for a head that has gone: the group has ended with it anyway
 PROGRAM_OPTIONS = re.compile(r"(-n\0?\d+|--(host|wdir)[=\0][^\0]*|--)\0")
-COUNT = click.IntRange(min=1)
 
 
 def _program_options() -> list[click.Parameter]:
     return [
-        click.Option(["-n", "count"], type=COUNT, default=1, metavar="N", help="How many ranks."),
+        click.Option(
+            ["-n", "count"], type=Whole(), default=1, help="How many ranks.  [default: 1]"
+        ),
         click.Option(["--host"], metavar="NAME", help="Run these ranks on this node."),
         click.Option(["--wdir"], metavar="DIR", help="Their working folder.  [default: this one]"),
         click.Argument(["argv"], nargs=-1, required=True, metavar="-- COMMAND..."),
     ]
 
 
-@click.command(params=_program_options(), context_settings={"allow_interspersed_args": False})
-@click.option("--per-node", type=COUNT, metavar="K", help="Put K ranks on each node.")
-@click.option("--cpus-per-rank", type=COUNT, default=1, metavar="N", help="Slots for each rank.")
-@click.option(
-    "--gpus-per-rank", type=click.IntRange(min=0), default=0, metavar="N", help="GPUs for each."
+@click.command(
+    params=_program_options(),
+    context_settings={"allow_interspersed_args": False},
+    short_help="Run an MPI or PyTorch program, as mpiexec would.",
 )
+@click.option("--per-node", type=Whole(), metavar="K", help="Put K ranks on each node.")
+@click.option("--cpus-per-rank", type=Whole(), default=1, help="CPU slots.  [default: 1]")
+@click.option("--gpus-per-rank", type=Whole(0), default=0, help="GPUs.  [default: 0]")
 @click.option(
     "--env",
     "variables",

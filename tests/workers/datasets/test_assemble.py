@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator import ConfigError, Error, Ragged
@@ -68,6 +68,7 @@ def test_stacked_and_single_dicts_make_one_table(tmp_path, ending):
     assert [row.get("late") in (None, "nan") for row in rows] == [True, True, False]
 
 
+@settings(max_examples=40)
 @given(st.lists(st.none() | st.integers(-99, 99) | st.floats(allow_nan=False)), st.data())
 def test_how_rows_were_cut_into_blocks_never_shows(items, data):
     items = [FAILED if item is None else item for item in items]

@@ -1,0 +1,129 @@
+"""What users may rely on. A name may be added here, but none may change or go."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+
+import orchestrator as orc
+from orchestrator.cli import main
+from orchestrator.workers.options import Options
+
+VERBS = "call deploy federate finish job map profile run spawn status undeploy"
+MEMBERS = {
+    "AsyncCluster": f"aclose {VERBS}",
+    "Batch": "collate preferred size wait",
+    "Cluster": f"close submit {VERBS}",
+    "Group": "cancel signal wait",
+    "Instances": "count device global_resources resources weight",
+    "Job": "cancel wait",
+    "Pipeline": "options",
+    "Queue": "max_bytes max_items on_timeout timeout when_full",
+    "Ragged": "offsets values",
+    "Report": "done failed first_error id items message notes output seconds spent state weights",
+    "SparseRows": "height rows values",
+    "Stage": "bind on_gpu options",
+    "Tensor": "dtype shape",
+}
+ERRORS = """AuthError ClusterLost ConfigError Error JobFailed QueueFull StageCrashed StageError
+    Timeout Unschedulable"""
+FUNCTIONS = "aconnect connect device local node stage"
+TERMS = "timeout priority select affinity"
+PARAMETERS = {
+    orc.local: "cpus workers resources",
+    orc.connect: "cluster token name",
+    orc.aconnect: "cluster token name",
+    orc.Cluster.call: f"stage item {TERMS}",
+    orc.Cluster.submit: f"stage item {TERMS}",
+    orc.Cluster.map: f"stage items errors {TERMS}",
+    orc.Cluster.deploy: "stage replace",
+    orc.Cluster.run: """stage input output columns as_array suffix overwrite retry_failed
+        max_failures budget budget_ceiling deadline fastest""",
+    orc.Cluster.federate: "stage weights rounds quorum window",
+    orc.Cluster.spawn: "argv n host wait per_node cpus_per_rank gpus_per_rank env cwd input tag",
+    orc.Job.wait: "timeout check",
+    Options: """name device arrays cpus memory gpu_memory instances batch resources
+        global_resources weight rate queue execution_timeout retries role inputs outputs""",
+}
+TLS = "--tls-cert --tls-key --tls-password-file"
+FLAGS = {
+    "run": """--bind --columns --as-array --suffix --overwrite --retry-failed --max-failures
+        --detach --cluster --cpus --config --budget --budget-ceiling --deadline --fastest
+        --estimate --plot --json""",
+    "spawn": """-n --host --wdir --per-node --cpus-per-rank --gpus-per-rank --env --tag --no-wait
+        --cluster --cpus""",
+    "launch": f"""--config --state-dir --host --advertise --port --manage-port --workers --cpus
+        --serve --resource --ignore-resources --expect --expect-timeout --fan-in --detach {TLS}
+        --tls-client-ca --no-tls""",
+    "join": f"--cluster --name --role --cpus --gpus --resource {TLS}",
+    "status": "--cluster --json --watch",
+    "why": "--cluster",
+    "logs": "-f --follow --cluster",
+    "cancel": "--cluster",
+    "drain": "--cluster",
+    "profile": "--duration --cluster",
+    "down": "--cluster",
+}
+
+
+def test_these_are_the_exports():
+    assert orc.__all__ == sorted([*MEMBERS, *ERRORS.split(), *FUNCTIONS.split()])
+    assert orc.kernels.__all__ == ["EmbeddingBag", "Nearest"]
+    assert all(getattr(orc, name).__doc__ for name in orc.__all__)
+    assert all(issubclass(getattr(orc, name), orc.Error) for name in ERRORS.split())
+
+
+def test_type_checkers_see_the_same_exports():
+    nodes = ast.walk(ast.parse(Path(orc.__file__).read_text()))
+    aliases = [node.asname for node in nodes if isinstance(node, ast.alias) and node.asname]
+    assert sorted(aliases) == sorted([*orc.__all__, "kernels"])
+
+
+def test_these_are_the_members_of_each_class():
+    public = {kind: {n for n in dir(getattr(orc, kind)) if n[0] != "_"} for kind in MEMBERS}
+    assert public == {kind: set(names.split()) for kind, names in MEMBERS.items()}
+
+
+@pytest.mark.parametrize("function", PARAMETERS, ids=lambda function: function.__qualname__)
+def test_these_are_the_parameters(function):
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+    assert names == PARAMETERS[function].split()
+
+
+def test_these_are_the_commands_and_each_of_their_flags_has_help():
+    assert list(main.commands) == list(FLAGS)
+    for name, command in main.commands.items():
+        options = [each for each in command.params if isinstance(each, click.Option)]
+        assert {flag for each in options for flag in each.opts} == set(FLAGS[name].split())
+        assert command.help and all(each.help for each in options)
+
+
+def test_help_fits_a_terminal_and_cuts_no_summary_short():
+    pages = [CliRunner().invoke(main, [*name, "--help"]).output for name in [[], *zip(FLAGS)]]
+    assert not [line for page in pages for line in page.splitlines() if len(line) > 80]
+    assert "..." not in pages[0].partition("Commands:")[2]
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", "run", "--help"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert imported & {"click", "numpy", "trio", "rich", "msgspec", "attrs"} == {"click"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("launch --port 70000", "from 0 to 65535, not 70000"),
+        ("join --cpus 0", "from 1 up, not 0"),
+        ("spawn -n two -- true", "from 1 up, not two"),
+    ],
+)
+def test_a_bad_number_is_bad_usage(words, message):
+    result = CliRunner().invoke(main, words.split())
+    assert (result.exit_code, message in result.output) == (2, True)
