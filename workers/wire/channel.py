@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .tls import Cipher
 
 READ_BYTES = 1 << 16  # larger reads make the allocator call mmap for every message
+REST_BYTES = 1 << 20
 FILE_PIECE_BYTES = 1 << 18
 
 T = TypeVar("T")
@@ -86,9 +87,9 @@ class Channel:
 
     def receive(self) -> list[Any]:
         """Block for one read, and return the messages that it completes."""
-        if self.cipher is None:
-            return self._parser.feed(_received(self.sock, READ_BYTES))
-        return self._parser.feed(self._open(self.cipher, READ_BYTES))
+        if self.cipher is not None:
+            return self._parser.feed(self._open(self.cipher, READ_BYTES))
+        return feed_with_rest(self._parser, _received(self.sock, READ_BYTES), self.sock)
 
     def expect(self, *accepted: type) -> Any:
         """Read one message and no further. Its body, if any, is left for `read_into`."""
@@ -211,6 +212,18 @@ def _shake(sock: socket.socket, cipher: Cipher) -> None:
     while not cipher.shake():
         sock.sendall(cipher.output())
         cipher.feed(_received(sock, READ_BYTES))
+
+
+def feed_with_rest(parser: Parser, data: bytes, sock: socket.socket) -> list[Any]:
+    """Feed a read, and what has come of a frame that it cut, which saves a turn of the reader."""
+    messages = parser.feed(data)
+    if parser.missing:
+        try:
+            rest = sock.recv(min(parser.missing, REST_BYTES), socket.MSG_DONTWAIT)
+        except OSError:  # nothing has come, or the next read finds the connection closed
+            return messages
+        messages += parser.feed(rest)
+    return messages
 
 
 def _received(sock: socket.socket, most: int) -> bytes:

@@ -83,6 +83,11 @@ class Parser:
         self._accepted = {_tags[kind]: kind for kind in accepted}
         self._limit = limit
 
+    @property
+    def missing(self) -> int:
+        """How many more bytes the frame that has begun to arrive is known to need."""
+        return self._need - self._have if self._have else 0
+
     def check(self, tag: int, header_bytes: int) -> type:
         """The kind of message that a prefix announces. Nothing is allocated before this."""
         kind = self._accepted.get(tag)

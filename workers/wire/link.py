@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ..errors import Error, printable
-from .channel import READ_BYTES, Channel
+from .channel import READ_BYTES, Channel, feed_with_rest
 from .frames import MAX_HEADER_BYTES, PREFIX, Parser, ProtocolError, pack
 from .messages import Failure
 
@@ -106,7 +106,9 @@ class Link:
             await self._progress.wait()
 
     async def receive(self) -> list[Any]:
-        return self._parser.feed(await self.read_some(READ_BYTES))
+        if self.cipher is not None:
+            return self._parser.feed(await self.read_some(READ_BYTES))
+        return feed_with_rest(self._parser, await self._read_raw(READ_BYTES), self.sock)
 
     async def expect(self, *accepted: type) -> Any:
         """Read one message and no further."""
