@@ -1,3 +1,4 @@
+import compileall
 import os
 import tempfile
 from pathlib import Path
@@ -21,7 +22,11 @@ hypothesis.settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith("ORCHESTRATOR_")]:
     del os.environ[name]
 # `python -m orchestrator` and scripts then use this checkout, from any folder.
-os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+ROOT = Path(__file__).parent.parent
+os.environ["PYTHONPATH"] = str(ROOT)
+# Where Python is told to write no bytecode, each of a thousand processes would compile it all.
+for package in ("orchestrator", "scheduler", "workers"):
+    compileall.compile_dir(ROOT / package, quiet=2)
 # Speeds that tests measure stay out of the user's own cache.
 CACHE = tempfile.TemporaryDirectory(prefix="orchestrator-cache-")
 os.environ["ORCHESTRATOR_CACHE_DIR"] = CACHE.name

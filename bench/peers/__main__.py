@@ -1,6 +1,7 @@
 """Run every side on the same work, alternating and repeating, in a loopback-only namespace."""
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -98,6 +99,8 @@ def main() -> None:
     if INSIDE not in os.environ:  # some peers probe outside addresses as they start
         for _, side in runs:
             python_for(SIDES[side][0])
+        for package in ("orchestrator", "scheduler", "workers", "bench"):  # as pip does for peers
+            compileall.compile_dir(ROOT / package, quiet=2)
         unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
         script = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
         os.execvpe("unshare", [*unshare, *script, *sys.orig_argv], os.environ | {INSIDE: "1"})
