@@ -170,7 +170,6 @@ def _kernels_beside(module: Path, relative: str) -> Iterator[tuple[str, Path]]:
 
 
 @functools.lru_cache(maxsize=4096)
-@functools.lru_cache(maxsize=1024)
 def _imports(source: bytes, relative: str) -> list[str]:
     """Every name that a file may import, inside functions too."""
     try:
@@ -178,7 +177,7 @@ def _imports(source: bytes, relative: str) -> list[str]:
     except (SyntaxError, ValueError):
         return []  # the worker reports it, if the file is ever imported
     names: list[str] = []
-    for node in ast.walk(tree):
+    for node in ast.walk(tree) if b"import_module" in source else _statements(tree):
         if isinstance(node, ast.Import):
             names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -188,6 +187,14 @@ def _imports(source: bytes, relative: str) -> list[str]:
         elif isinstance(node, ast.Call) and _name_of(node.func) == "import_module":
             names += (str(a.value) for a in node.args[:1] if isinstance(a, ast.Constant))
     return names
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Far quicker than `ast.walk`, which visits every expression too."""
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for inner in getattr(node, field, ()):
+            yield inner
+            yield from _statements(inner)
 
 
 def _name_of(callee: ast.expr) -> str | None:
