@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -62,6 +63,16 @@ def _gate(folder, result=None):
 def _hold_gil(seconds):
     ctypes.PyDLL(None).sleep(seconds)
     return os.getpid()
+
+
+def _deaf(seconds):
+    """Sleeps where no signal but SIGKILL reaches it."""
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    time.sleep(seconds)
+
+
+def _segfault():
+    ctypes.string_at(0)
 
 
 def _orphan():

@@ -181,20 +181,21 @@ class Agent:
             m.FlushOutput: runners.flush,
             m.Release: lambda order: self._depot.pool.release(*order.blobs),
             m.Sweep: lambda order: self._depot.sweep(order.owner, set(order.keep)),
-            m.DialBack: lambda order: nursery.start_soon(self._dial_back, order.tunnel),
+            m.DialBack: lambda order: nursery.start_soon(self._dial_back, order),
         }
 
-    async def _dial_back(self, tunnel: str) -> None:
+    async def _dial_back(self, order: m.DialBack) -> None:
         """Serve the depot, through the head, to somebody who cannot reach it."""
 
         def connect() -> Channel:
             channel = dial(self._config.head)
-            channel.exchange(m.JoinTunnel(tunnel), m.Ok)
+            channel.exchange(m.JoinTunnel(order.tunnel), m.Ok)
             return channel
 
         with contextlib.suppress(OSError, Error):
             channel = await trio.to_thread.run_sync(connect, abandon_on_cancel=True)
-            Link.take_over(channel).hand_to_thread(self._depot.serve)
+            with contextlib.closing(Link.take_over(channel)) as link:
+                link.hand_to_thread(lambda far: self._depot.serve(far, order.guest), order.guest)
 
 
 async def _obey(

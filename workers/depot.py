@@ -128,7 +128,7 @@ class Door:
     async def serve(self, depot: Depot) -> None:
         async def enter(link: Link, grant: Grant) -> None:
             guest = grant is Grant.CALL
-            link.hand_to_thread(lambda channel: depot.serve(channel, guest))
+            link.hand_to_thread(lambda channel: depot.serve(channel, guest), guest)
 
         keyring = Keyring()
         keyring.add(self.endpoint.token, Grant.ALL)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import signal
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from . import watchdog
 from .definition import Definition, Signature
 from .errors import printable
 from .rows import Failed, Rows, Stacked, WrongRows, collate, form_of, items_of, uncollate
@@ -114,7 +113,7 @@ class Executor:
         limit_s = self._definition.execution_timeout_s
         if limit_s is None:
             return self._body(argument)
-        with _alarm(limit_s):
+        with watchdog.limit(limit_s):
             return self._body(argument)
 
     def _checked(self, rows: Rows) -> Rows:
@@ -142,16 +141,6 @@ def _kept(rows: Rows) -> Rows:
         return copy.deepcopy(rows)
     except Exception:  # it cannot be sent either, and encoding will say why
         return rows
-
-
-@contextlib.contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """SIGALRM ends the process even while the body holds the GIL."""
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def explain(error: BaseException) -> str:

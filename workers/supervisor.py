@@ -207,7 +207,7 @@ class Supervisor:
     def _cause(self, runner: _Runner, code: int) -> str:
         limit_s = runner.order.definition.execution_timeout_s
         cause = f"its process on {self.joined.identity.name} {describe_exit(code)}"
-        if runner.timed_out or (code == -signal.SIGALRM and limit_s is not None):
+        if runner.timed_out:
             cause = f"it ran past its execution_timeout of {limit_s:g} s"
         elif code == -signal.SIGKILL:
             cause += ", as happens when memory runs out"

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import trio
 
+from orchestrator.workers.depot import for_guests
 from orchestrator.workers.errors import AuthError, Error, printable
 from orchestrator.workers.files import PIECE_BYTES, body_pieces, send_file
 from orchestrator.workers.wire import messages as m
@@ -40,7 +41,6 @@ class Bulk:
         self.relayed_bytes = 0
         # Each handler runs in the connection's thread, and sends its own reply.
         self.requests: dict[type, tuple[set[Grant], Callable[[Channel, Any], None]]] = {
-            m.Locate: ({Grant.JOIN, Grant.CALL}, self._locate),
             m.GetArtifact: ({Grant.JOIN}, self._get_artifact),
             m.AskArtifacts: (set(), self._ask_artifacts),
             m.PutArtifact: (set(), self._put_artifact),
@@ -50,16 +50,17 @@ class Bulk:
         hub.openings[m.JoinTunnel] = ({Grant.JOIN}, self._join_tunnel)
         hub.status_parts.append(lambda status: status.update(relayed_bytes=self.relayed_bytes))
         self.artifact_users: list[Callable[[], set[str]]] = [self._artifacts_of_stages]
-        hub.nursery.start_soon(self._trim)
+        hub.tasks.keep_running(self._trim)
 
     async def _open(self, link: Link, _: m.OpenBulk, grant: Grant) -> None:
-        link.send(m.Ok())
-        link.hand_to_thread(functools.partial(self._serve, grant))
+        link.hand_to_thread(functools.partial(self._serve, grant), guest=grant is Grant.CALL)
 
     def _serve(self, grant: Grant, channel: Channel) -> None:
+        requests = self.requests | {m.Locate: ({grant}, functools.partial(self._locate, grant))}
+        channel.send(m.Ok())
         while True:
-            request = channel.expect(*self.requests)
-            allowed, handle = self.requests[type(request)]
+            request = channel.expect(*requests)
+            allowed, handle = requests[type(request)]
             try:
                 if grant is not Grant.ALL and grant not in allowed:
                     raise AuthError(f"The {grant.value.replace('_', ' ')} does not allow that.")
@@ -78,8 +79,9 @@ class Bulk:
             raise Error(f"Node {node!r} is not in the cluster.")
         return agent
 
-    def _locate(self, channel: Channel, request: m.Locate) -> None:
-        channel.send(m.Located(self._agent(request.node).depot))
+    def _locate(self, grant: Grant, channel: Channel, request: m.Locate) -> None:
+        door = self._agent(request.node).depot
+        channel.send(m.Located(for_guests(door) if grant is Grant.CALL else door))
 
     def _get_artifact(self, channel: Channel, request: m.GetArtifact) -> None:
         send_file(channel, m.Body(), self._hub.artifacts.path(request.digest))
@@ -102,10 +104,10 @@ class Bulk:
             in_use = set[str]().union(*(user() for user in self.artifact_users))
             await trio.to_thread.run_sync(self._hub.artifacts.trim, in_use)
 
-    async def _open_tunnel(self, link: Link, opening: m.OpenTunnel, _: Grant) -> None:
+    async def _open_tunnel(self, link: Link, opening: m.OpenTunnel, grant: Grant) -> None:
         """Join the caller to a connection that the node's agent makes to us."""
         name = secrets.token_hex(16)
-        self._agent(opening.node).link.send(m.DialBack(name))
+        self._agent(opening.node).link.send(m.DialBack(name, guest=grant is Grant.CALL))
         tunnel = self._tunnels[name] = _Tunnel(link)
         try:
             with trio.fail_after(TIMEOUT_S):

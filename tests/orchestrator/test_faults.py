@@ -33,9 +33,18 @@ def test_one_segfaulting_item_among_a_thousand_fails_alone(cluster, tmp_path):
 
 def test_runner_that_hangs_with_the_gil_is_replaced(cluster):
     stage = do.options(execution_timeout=0.3, instances=1)
-    with pytest.raises(orc.StageCrashed, match=r"execution_timeout of 0\.3 s"):
+    with pytest.raises(orc.StageCrashed, match=r"(?s)execution_timeout of 0\.3 s.*_hold_gil"):
         cluster.call(stage, ("hold_gil", 600))
     assert cluster.call(stage, ("node",)) == ("local-0", "worker", 0)
+
+
+def test_execution_timeout_holds_for_a_runner_that_is_frozen_or_ignores_signals(cluster):
+    stage = do.options(execution_timeout=0.3, instances=1)
+    frozen = cluster.call(stage, ("pid",))
+    os.kill(frozen, signal.SIGSTOP)
+    assert cluster.call(stage, ("pid",), timeout=60) != frozen
+    with pytest.raises(orc.StageCrashed, match=r"execution_timeout of 0\.3 s"):
+        cluster.call(stage, ("deaf", 600), affinity="once", timeout=60)
 
 
 def test_runner_that_is_killed_uses_up_no_retry(cluster, tmp_path):

@@ -14,13 +14,13 @@ import orchestrator as orc
 from orchestrator.head.sessions import MAX_GUEST_BYTES
 from orchestrator.workers import values
 from orchestrator.workers.blobs import BlobLost, Pool
-from orchestrator.workers.courier import Courier
+from orchestrator.workers.courier import Courier, read_body
 from orchestrator.workers.depot import Depot
 from orchestrator.workers.mappings import open_blob
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.channel import Channel, dial
 from orchestrator.workers.wire.endpoint import Endpoint
-from tests.support import Launched
+from tests.support import Launched, until
 
 
 @pytest.fixture(scope="module")
@@ -136,6 +136,42 @@ def test_a_caller_cannot_reserve_a_nodes_memory(named):
         with pytest.raises(orc.Error, match="own runners"):
             channel.exchange(m.Allocate("runner 1", 3), m.Allocated, b"abc")
         assert channel.exchange(m.Allocate("client 1", 3), m.Allocated, b"abc").ref.size == 3
+
+
+def test_values_left_without_a_session_are_swept(named):
+    with contextlib.closing(Courier(endpoint(named, "call_token"))) as courier:
+        ref = courier.put("local-0", "client 999999", b"abc")
+
+        def is_gone():
+            with courier.connection("local-0") as channel:
+                channel.send(m.GetBlob(ref.id))
+                try:
+                    channel.expect(m.Body)
+                except orc.Error:
+                    return True
+                return read_body(channel) != b"abc"
+
+        assert until(is_gone)
+
+
+@pytest.mark.parametrize("way", ["direct", "through the head"])
+def test_the_call_token_has_a_room_of_its_own_at_a_node(named, way):
+    def connect(courier):
+        if way == "direct":
+            return courier._to_node("local-0")
+        return courier._to_head(m.OpenTunnel("local-0"))
+
+    with (
+        contextlib.closing(Courier(endpoint(named, "call_token"))) as guest,
+        contextlib.closing(Courier(endpoint(named, "token"))) as owner,
+        contextlib.closing(dial(endpoint(named, "call_token"), 60)) as session,
+        contextlib.closing(connect(guest)) as channel,
+    ):
+        name = f"client {session.exchange(m.OpenSession(), m.SessionOpened).session}"
+        with pytest.raises(orc.Error, match="call token's holders may hold"):
+            while True:
+                channel.exchange(m.Allocate(name, 1), m.Allocated, b"x")
+        assert owner.put("local-0", name, b"abc").size == 3
 
 
 def test_a_forged_reference_reads_nothing():

@@ -154,10 +154,11 @@ class Link:
             self._let_go()
             self.sock.close()
 
-    def hand_to_thread(self, serve: Callable[[Channel], None]) -> None:
+    def hand_to_thread(self, serve: Callable[[Channel], None], guest: bool = False) -> None:
         """Serve the rest of the connection off the event loop, where bulk data delays nothing."""
-        if threading.active_count() > MAX_BULK_CONNECTIONS:
-            raise Error(f"Over {MAX_BULK_CONNECTIONS} bulk connections are open. Try again later.")
+        most = MAX_BULK_CONNECTIONS // 2 if guest else MAX_BULK_CONNECTIONS  # leave others room
+        if threading.active_count() > most:
+            raise Error(f"Over {most} bulk connections are open. Try again later.")
         self._let_go()
         self.sock.settimeout(BULK_TIMEOUT_S)
         channel = Channel(self.sock, self.cipher)

@@ -221,6 +221,7 @@ class Sweep:
 @message
 class DialBack:
     tunnel: str
+    guest: bool = False  # whoever waits there holds only the call token
 
 
 @message

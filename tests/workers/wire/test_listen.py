@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import os
 import socket
 import ssl
@@ -16,7 +17,7 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 from orchestrator.head.credentials import Credentials
 from orchestrator.store import Store
 from orchestrator.workers.errors import AuthError, ConfigError, Error
-from orchestrator.workers.wire import certificates, handshake, listen, tls
+from orchestrator.workers.wire import certificates, handshake, link, listen, tls
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.channel import dial
 from orchestrator.workers.wire.endpoint import Endpoint
@@ -31,15 +32,15 @@ MUTUAL = tls.guard(SERVER, certificates.to_pem(AUTHORITY.chain), strict=True)
 either = pytest.mark.parametrize("guard", [Guard(), STRICT], ids=["plain", "tls"])
 
 
-async def echo(link, _):
-    link.stream([m.Ask])
+async def echo(peer, _):
+    peer.stream([m.Ask])
     while True:
-        for message in await link.receive():
-            link.send(message)
+        for message in await peer.receive():
+            peer.send(message)
 
 
 @contextlib.contextmanager
-def listening(guard):
+def listening(guard, handler=echo):
     keyring, started = Keyring(), threading.Event()
     keyring.add("secret", Grant.ALL)
     scope, tokens = trio.CancelScope(), []
@@ -48,7 +49,7 @@ def listening(guard):
         tokens.append(trio.lowlevel.current_trio_token())
         started.set()
         with scope:
-            await listen.serve(listener, keyring, echo, guard)
+            await listen.serve(listener, keyring, handler, guard)
 
     with listen.bind("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=trio.run, args=[serve])
@@ -170,6 +171,42 @@ def test_an_unfinished_handshake_runs_out_of_time(monkeypatch, sent):
         sock.sendall(sent)
         with contextlib.suppress(ConnectionResetError):
             assert sock.recv(1) == b""
+
+
+def test_bulk_connections_are_capped_and_guests_leave_room_for_others(monkeypatch):
+    def keep(channel):
+        channel.send(m.Ok())
+        channel.expect(m.Ok)
+
+    async def to_thread(peer, _):
+        peer.hand_to_thread(keep, guest=bool((await peer.expect(m.Ask)).id))
+
+    def fill(guest):
+        for admitted in itertools.count():
+            channel = stack.enter_context(contextlib.closing(dial(endpoint)))
+            try:
+                channel.exchange(m.Ask(guest, b""), m.Ok)
+            except Error as error:
+                return admitted, str(error)
+
+    with listening(Guard(), to_thread) as endpoint, contextlib.ExitStack() as stack:
+        half = threading.active_count() + 4
+        monkeypatch.setattr(link, "MAX_BULK_CONNECTIONS", 2 * half)
+        for guest, most in ((1, half), (0, 2 * half)):
+            admitted, refusal = fill(guest)
+            assert admitted > 0
+            assert f"Over {most} bulk connections" in refusal
+
+
+async def test_only_so_many_refusals_are_logged_in_a_minute(mock_clock, caplog):
+    lobby = listen._Lobby()
+    for _ in range(100):
+        lobby.complain("a peer", "its token is wrong")
+    assert caplog.text.count("Refused a peer") == listen.MAX_COMPLAINTS_PER_MINUTE
+    assert caplog.text.count("are not logged") == 1
+    mock_clock.jump(60)
+    lobby.complain("another", "its token is wrong")
+    assert "Refused another" in caplog.text
 
 
 def test_a_dialler_names_a_listener_of_another_version():
