@@ -1,0 +1,51 @@
+"""A fault in one of the head's chores is logged, and costs nothing else."""
+
+import pytest
+import trio
+
+from orchestrator.head.config import HeadConfig
+from orchestrator.head.hub import Hub
+
+
+@pytest.fixture
+async def hub(tmp_path, nursery):
+    return Hub(HeadConfig(), tmp_path, None, 1, nursery)
+
+
+async def test_chore_that_raises_fails_alone(hub, caplog, autojump_clock):
+    async def chore(text):
+        raise KeyError(text)
+
+    hub.tasks.start_soon(chore, "a slip")
+    await trio.sleep(10)
+    assert caplog.text.count("KeyError: 'a slip'") == 1
+
+
+async def test_loop_that_raises_starts_again_and_does_not_flood_the_log(
+    hub, caplog, autojump_clock
+):
+    starts = []
+
+    async def loop():
+        starts.append(trio.current_time())
+        if len(starts) < 100:
+            raise KeyError
+
+    hub.tasks.keep_running(loop)
+    await trio.sleep(1000)
+    assert len(starts) == 100
+    assert len(caplog.records) == 2
+
+
+async def test_time_is_kept_after_a_timer_or_an_effect_raises(hub, caplog, autojump_clock):
+    done = []
+    hub.effects |= {str: int, int: done.append}
+    hub.world.timers.add(1, int, "a timer")
+    hub.world.timers.add(2, hub.world.emit, "an effect")
+    hub.world.timers.add(2, hub.world.emit, 7)
+    hub.tasks.start_soon(hub.keep_time)
+    hub.settle()
+    await trio.sleep(3)
+    assert done == [7]
+    assert "'a timer'" in caplog.text
+    assert "'an effect'" in caplog.text
