@@ -144,12 +144,12 @@ def test_values_left_without_a_session_are_swept(named):
 
         def is_gone():
             with courier.connection("local-0") as channel:
-                channel.send(m.GetBlob(ref.id))
                 try:
-                    channel.expect(m.Body)
+                    channel.exchange(m.GetBlob(ref.id), m.Body)
                 except orc.Error:
                     return True
-                return read_body(channel) != b"abc"
+                assert read_body(channel) == b"abc"
+                channel.send(m.Ok())
 
         assert until(is_gone)
 
