@@ -2,7 +2,7 @@
 # Install the Debian packages that the tests need, starting no service now or at boot.
 set -euo pipefail
 
-tools=(chromium g++ git iproute2 make nftables openssh-client slurm-client)
+tools=(chromium curl g++ git iproute2 jq make nftables openssh-client slurm-client)
 services=(munge openssh-server slurmctld slurmd)
 
 if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
