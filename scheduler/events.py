@@ -72,6 +72,7 @@ class Finished(Event):
     execution: int
     outcomes: Sequence[Outcome]
     seconds: float
+    failed_rows: Sequence[tuple[int, bool]] = ()  # of a chunk, and whether this step is the cause
 
 
 @attrs.define

@@ -65,7 +65,7 @@ class Executions:
         self._remove(execution)
         if execution.spans and execution.leg is not None:
             rows = sum(n for status, _, _, n in event.outcomes if status == Status.OK)
-            self.jobs.finished(execution.leg, execution.spans, event.outcomes)
+            self.jobs.finished(execution.leg, execution.spans, event)
         elif execution.calls:
             rows = 0 if event.outcomes[0][0] == Status.SKIPPED else execution.rows
             if execution.calls[0].affinity is not None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .calls import Runners, crash_text, forgive, step_text
 from .catalog import Catalog, chain
 from .effects import JobBroken, Produced, RowCrashed, Status
-from .events import JobEnded, JobHeld, JobStarted, Outcome, RowsLost
+from .events import Finished, JobEnded, JobHeld, JobStarted, RowsLost
 from .specs import Conflict
 from .state import Instance, Job, Leg, Span, Stage, World
 
@@ -114,11 +114,11 @@ class Jobs:
             self._world.touch(leg.previous.stage)
         return taken
 
-    def finished(self, leg: Leg, spans: Sequence[Span], outcomes: Sequence[Outcome]) -> None:
+    def finished(self, leg: Leg, spans: Sequence[Span], event: Finished) -> None:
         world, job = self._world, leg.job
         assert job is not None
         unfinished = []
-        for span, (status, cargo, size, rows) in zip(spans, outcomes, strict=True):
+        for span, (status, cargo, size, rows) in zip(spans, event.outcomes, strict=True):
             done = rows if status == Status.OK else 0
             if job.ended or status not in (Status.OK, Status.SKIPPED):
                 leg.running -= span.rows
@@ -129,7 +129,9 @@ class Jobs:
                 continue
             middle = span.start + done
             leg.running -= done
-            leg.stage.stats.succeeded += done
+            failures = [here for row, here in event.failed_rows if span.start <= row < middle]
+            leg.stage.stats.succeeded += done - len(failures)
+            leg.stage.stats.failed += sum(failures)
             if done and leg.next is None:
                 world.emit(Produced(job.id, span.start, middle, cargo, size))
             elif done and leg.next is not None:

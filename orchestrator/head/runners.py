@@ -135,15 +135,20 @@ class Runners:
         sent = len(execution.calls or execution.spans)
         if sent and sent != len(outcomes):
             raise ProtocolError(f"A runner was sent {sent} items and reported {len(outcomes)}.")
+        failed_rows: list[tuple[int, bool]] = []
         for at, span in enumerate(execution.spans):
             status, block, size, rows = outcomes[at]
             if not status:
                 failed = [row for row in report.failed_rows if span.start <= row < span.stop]
                 made = Made(cast(Cargo, block), failed, report.first_error, trio.current_time())
                 outcomes[at] = status, made, size, min(rows, span.rows)
+                before = set(span.cargo.failed_rows if isinstance(span.cargo, Made) else ())
+                failed_rows += [(row, row not in before) for row in failed]
         for observer in self.on_report:
             observer(execution, report)
-        self._hub.apply(events.Finished(instance.id, execution.id, outcomes, report.seconds))
+        self._hub.apply(
+            events.Finished(instance.id, execution.id, outcomes, report.seconds, failed_rows)
+        )
 
     async def _see_off(self, instance: Instance) -> None:
         """A runner that has lost its connection is of no use, even if it lives."""

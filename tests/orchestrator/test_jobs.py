@@ -7,7 +7,7 @@ import pytest
 
 import orchestrator as orc
 from tests.stages import arrivals, double, square
-from tests.support import COMMAND, cli, family, is_alive, until
+from tests.support import COMMAND, cli, family, is_alive, stage_status, until
 
 
 def squares(count):
@@ -55,6 +55,13 @@ def test_retry_failed_keeps_the_successes_and_allows_new_code(cluster, tmp_path)
     assert sorted(map(int, log.read_text().split())) == [7, 300]
     assert np.array_equal(np.load(output), squares(500))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "out.npy"]
+
+
+def test_status_counts_a_failed_row_against_the_step_that_failed_it(cluster, tmp_path):
+    pipeline = square.bind(bad=[7]).options(name="first") | double.options(name="second")
+    cluster.run(pipeline, range(9), tmp_path / "out.npy").wait(check=False)
+    stages = [stage_status(cluster, name) for name in ("first", "second")]
+    assert [(each["succeeded"], each["failed"]) for each in stages] == [(8, 1), (8, 0)]
 
 
 def test_job_stops_early_and_a_repaired_stage_then_runs(cluster, tmp_path):
