@@ -55,8 +55,8 @@ FLAGS = {
     "run": """--bind --columns --as-array --suffix --overwrite --retry-failed --max-failures
         --detach --cluster --cpus --config --budget --budget-ceiling --deadline --fastest
         --estimate --plot --json""",
-    "spawn": """-n --host --wdir --per-node --cpus-per-rank --gpus-per-rank --env --tag --no-wait
-        --cluster --cpus""",
+    "spawn": """-n -np --host --wdir --per-node --cpus-per-rank --gpus-per-rank --env --tag
+        --no-wait --cluster --cpus""",
     "launch": f"""--config --state-dir --host --advertise --port --manage-port --workers --cpus
         --serve --resource --ignore-resources --expect --expect-timeout --fan-in --detach {TLS}
         --tls-client-ca --no-tls""",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import socket
+from pathlib import Path
 
 import attrs
 
@@ -102,7 +103,7 @@ def _executable(name: bytes, cwd: bytes, env: Environment, node: str) -> bytes:
         raise ConfigError(f"{subject}: no such executable is on the PATH or in {os.fsdecode(cwd)}.")
     path = os.path.join(cwd, name)
     if not os.path.exists(path):
-        raise ConfigError(f"{subject}: there is no such file as {os.fsdecode(path)}.")
+        raise ConfigError(f"{subject}: there is no such file as {Path(os.fsdecode(path))}.")
     if not (os.path.isfile(path) and os.access(path, os.X_OK)):
         raise ConfigError(f"{subject}: it is not an executable file.")
     return path

@@ -49,6 +49,8 @@ def join(
     from orchestrator.workers.units import capacity, check_name
     from orchestrator.workers.wire.handshake import Grant
 
+    if not (address or cluster):
+        raise click.UsageError("Give the head's HOST:PORT, which `launch` printed, or --cluster.")
     config = AgentConfig(
         head=locate(address or cluster, prefer=Grant.JOIN, tls=tls),
         name=None if name is None else check_name(name, "--name"),

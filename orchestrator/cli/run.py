@@ -148,7 +148,8 @@ def _summarise(job: Job, fields: dict[str, Any]) -> None:
 
     if fields["state"] == "done":
         fresh, seconds = fields["done"] - fields["resumed"], fields["seconds"]
-        line = f"Wrote {fields['items']:,} items to {fields['output']} in {duration_text(seconds)}"
+        items = f"{fields['items']:,} item{'s' * (fields['items'] != 1)}"
+        line = f"Wrote {items} to {fields['output']} in {duration_text(seconds)}"
         line += f" ({rate_text(fresh / seconds)})." if fresh and seconds > 0 else "."
         line += f" {fields['resumed']:,} were already done." if fields["resumed"] else ""
         say(line + (f" Spent {dollars(fields['spent'] * 1e6)}." if fields["spent"] else ""))

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 PATIENCE_S = 3.0  # for a head that has gone: the group has ended with it anyway
-PROGRAM_OPTIONS = re.compile(r"(-n\0?\d+|--(host|wdir)[=\0][^\0]*|--)\0")
+PROGRAM_OPTIONS = re.compile(r"(-n(p\0|\0)?\d+|--(host|wdir)[=\0][^\0]*|--)\0")
 
 
 def _program_options() -> list[click.Parameter]:
     return [
         click.Option(
-            ["-n", "count"], type=Whole(), default=1, help="How many ranks.  [default: 1]"
+            ["-n", "-np", "count"], type=Whole(), default=1, help="How many ranks.  [default: 1]"
         ),
         click.Option(["--host"], metavar="NAME", help="Run these ranks on this node."),
         click.Option(["--wdir"], metavar="DIR", help="Their working folder.  [default: this one]"),

@@ -24,6 +24,7 @@ def newest_group(cluster):
     [
         ("a : -n 4 -- b -n 2", [(1, None, "a"), (4, None, "b -n 2")]),
         ("a : --host x -n2 b : -- c", [(1, None, "a"), (2, "x", "b"), (1, None, "c")]),
+        ("a : -np 3 b", [(1, None, "a"), (3, None, "b")]),
         ("cut -d : -f 1", [(1, None, "cut -d : -f 1")]),
         ("sort -t : -n", [(1, None, "sort -t : -n")]),
         ("sort -t : -n file", [(1, None, "sort -t : -n file")]),
