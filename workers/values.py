@@ -18,7 +18,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from . import dtypes
+from . import copying, dtypes
 from .arrays import Ragged, SparseRows
 
 MAX_DEPTH = 100
@@ -83,7 +83,7 @@ class Encoded:
             at = start + offset + array.nbytes
             if array.dtype.names is not None:  # copied field by field, padding would be left
                 array = array.view(f"V{array.itemsize}")
-            np.copyto(np.ndarray(array.shape, array.dtype, target, start + offset), array)
+            copying.copy(np.ndarray(array.shape, array.dtype, target, start + offset), array)
 
 
 class _Unsupported(Exception):

@@ -12,6 +12,8 @@ os.environ |= {
     "RAY_free_objects_period_milliseconds": "0",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1",  # which a handle needs outside an event loop
+    # Large arrays go faster through the object store.
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "0" if sys.argv[1].endswith("MiB") else "1",
 }
 
 import numpy as np
