@@ -9,7 +9,7 @@ from .events import Deployed, Undeployed
 from .placement import Placement
 from .queues import Call
 from .specs import Conflict, Route
-from .state import Deployment, Stage, World
+from .state import Deployment, Execution, Stage, World
 
 
 class Deployments:
@@ -17,8 +17,8 @@ class Deployments:
         self._world = world
         self._catalog = catalog
         self._placement = placement
-        # Routes that have lost their name, with the calls that they still owe.
-        self._draining: list[tuple[str | None, list[Stage], list[Call]]] = []
+        # Routes that have lost their name, with the calls and loans that they still owe.
+        self._draining: list[tuple[str | None, list[Stage], list[Call | Execution]]] = []
 
     def deploy(self, event: Deployed) -> None:
         world, name = self._world, event.name
@@ -131,7 +131,8 @@ class Deployments:
         """Unload these stages once they have answered the calls that they have now."""
         for stage in stages:
             stage.draining += 1
-        self._draining.append((withdrawn, stages, self._world.calls_through(stages)))
+        loans = [loan for loan in self._world.loans if loan.instance.stage in stages]
+        self._draining.append((withdrawn, stages, [*loans, *self._world.calls_through(stages)]))
 
     def _stages(self, route: Route | None) -> list[Stage]:
         return [self._world.stages[spec.key] for spec in route or ()]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import attrs
 
+from .dispatch import shortage
 from .effects import Effect, Recall
 from .events import Event
 from .executions import Executions
@@ -27,13 +28,12 @@ class LoanWanted(Event):
 class LoanAbandoned(Event):
     """The borrower has gone or given up. A call of its that still runs is stopped."""
 
-    execution: int
-    insist: bool = False
+    execution: Execution
 
 
 @attrs.frozen
 class LoanUsed(Event):
-    instance: int
+    stage: Stage
     succeeded: int
     failed: int
     busy_s: float
@@ -49,7 +49,6 @@ class Loans:
     def __init__(self, world: World, executions: Executions) -> None:
         self._world = world
         self._executions = executions
-        self._open: dict[int, tuple[Execution, Route | str]] = {}
 
     def lend(self, event: LoanWanted) -> None:
         stage = self._stage(event.target)
@@ -60,30 +59,30 @@ class Loans:
             return None
         for seat in (seat for parked in stage.parked for seat in parked):
             instance = seat.idle[-1]
-            fits = all(account.free >= count for account, count in seat.demand)
+            fits = shortage(seat, {}) is None
             near = seat.node.spec.name in event.nodes
             if fits and near and not seat.is_global and not _is_wanted(instance):
                 return self._open_loan(instance, event)
         return None
 
     def abandon(self, event: LoanAbandoned) -> None:
-        if loan := self._open.get(event.execution):
-            self._recall(loan[0])
-            self._executions.abandon(loan[0], event.insist)
+        if not event.execution.settled:
+            self._recall(event.execution)
+            self._executions.abandon(event.execution)
 
     def count(self, event: LoanUsed) -> None:
-        if instance := self._world.instances.get(event.instance):
-            stats = instance.stage.stats
-            stats.succeeded += event.succeeded
-            stats.failed += event.failed
-            stats.executions += event.succeeded + event.failed
-            stats.busy_s += event.busy_s
+        stats = event.stage.stats
+        stats.succeeded += event.succeeded
+        stats.failed += event.failed
+        stats.executions += event.succeeded + event.failed
+        stats.busy_s += event.busy_s
 
     def plan(self) -> None:
-        for execution, target in list(self._open.values()) if self._open else ():
+        loans = self._world.loans
+        for execution, target in list(loans.items()) if loans else ():
             instance = execution.instance
-            if execution not in instance.executions:
-                del self._open[execution.id]
+            if execution.settled:
+                del loans[execution]
             elif _is_wanted(instance) or self._stage(target) is not instance.stage:
                 self._recall(execution)
 
@@ -95,7 +94,7 @@ class Loans:
         self._executions.set_busy(instance)
         for account, count in instance.seat.demand:
             account.used += count
-        self._open[execution.id] = execution, event.target
+        world.loans[execution] = event.target
         world.emit(Lend(event.request, execution))
 
     def _recall(self, execution: Execution) -> None:

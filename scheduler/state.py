@@ -205,6 +205,10 @@ class Execution:
     must_stop: bool = False  # one of its calls was cancelled
     timer: Timer | None = None
 
+    @property
+    def settled(self) -> bool:
+        return self not in self.instance.executions
+
 
 @attrs.define(eq=False, repr=False)
 class Deployment:
@@ -230,6 +234,7 @@ class World:
         self.jobs: dict[str, Job] = {}
         self.deployments: dict[str, Deployment] = {}
         self.calls: dict[int, dict[int, Call]] = {}  # by owner, by id
+        self.loans: dict[Execution, Route | str] = {}  # and what each borrower asked for
 
         # Events only raise these flags; one planning pass lowers them.
         self.dirty_nodes: dict[Node, None] = {}

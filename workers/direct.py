@@ -54,10 +54,19 @@ class Borrow:
 
 @message
 class CheckLoan:
-    """A command: is it still open? With `abandon`, stop the call that it is running."""
+    """A command: is it still open?"""
 
     execution: int
-    abandon: bool = False
+
+
+@message
+class EndLoan:
+    """A command, with the borrower's own count: a runner that dies reports none."""
+
+    execution: int
+    succeeded: int
+    failed: int
+    abandon: bool  # stop the call that it is running
 
 
 @message

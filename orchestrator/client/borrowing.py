@@ -35,7 +35,7 @@ class Borrower:
         self._lock = threading.Lock()
         self._pipes: Pipes | None = None
         self._execution = 0
-        self._used = 0
+        self._succeeded = self._failed = 0
         self._last: tuple[Route | None, int] = (None, 0)
         self._began_at = 0.0
         self._streak = 0
@@ -68,7 +68,7 @@ class Borrower:
             self._lock.release()
 
     def _borrow(self, route: Route, terms: Terms) -> None:
-        connection, self._used = self._connection, 0
+        connection, self._succeeded, self._failed = self._connection, 0, 0
         if connection.core.connected and host_key() in connection.core.depots.values():
             wish = direct.Borrow(route.id, terms.priority, host_key())
             try:
@@ -86,14 +86,17 @@ class Borrower:
     def _back_off(self) -> None:
         self._streak, self._needed = 0, min(2 * self._needed, LONGEST_STREAK)
 
-    def _drop(self, wait_s: float = 0.0) -> None:
+    def _drop(self, wait_s: float = 0.0, abandon: bool = False) -> None:
         pipes, self._pipes = self._pipes, None
         if pipes is None:
             return
         with contextlib.closing(pipes), contextlib.suppress(OSError):
             pipes.send(Kind.END)
             pipes.wait(wait_s)
-        if self._used < FIRST_STREAK:
+        self._connection.tell(
+            direct.EndLoan(self._execution, self._succeeded, self._failed, abandon)
+        )
+        if self._succeeded + self._failed < FIRST_STREAK:
             self._back_off()
         else:
             self._needed = FIRST_STREAK
@@ -110,14 +113,15 @@ class Borrower:
                 value.write_into(view)
                 pipes.send_value(ref)
             kind, answer = self._answer(pipes, deadline, terms)
-        except BaseException:
-            self._connection.tell(direct.CheckLoan(self._execution, abandon=True))
-            self._drop()
+        except BaseException as error:
+            self._failed += isinstance(error, Timeout)
+            self._drop(abandon=True)
             raise
         finally:
             if ref is not None:
                 self._pool.release(ref.id)
-        self._used += 1
+        self._succeeded += kind in (Kind.VALUE, Kind.REFERENCE)
+        self._failed += kind == Kind.ERROR
         if isinstance(answer, m.BlobRef):
             with contextlib.suppress(BlobLost):
                 return values.decode(open_blob(answer), share=True)

@@ -6,6 +6,8 @@ import logging
 
 import trio
 
+from orchestrator.scheduler.queues import Call
+from orchestrator.scheduler.state import Execution
 from orchestrator.workers.wire import commands
 
 from .hub import Hub, until
@@ -73,7 +75,8 @@ class FanIn:
     async def _drain(self) -> None:
         """Work that is here now is finished. Later calls cannot keep the cluster alive."""
         hub = self._hub
-        owed = [call for calls in hub.world.calls.values() for call in calls.values()]
+        owed: list[Call | Execution] = [*hub.world.loans]
+        owed += [call for calls in hub.world.calls.values() for call in calls.values()]
         while owed:
             await until(lambda: owed[-1].settled)
             while owed and owed[-1].settled:

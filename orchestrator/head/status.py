@@ -92,7 +92,8 @@ def _node(world: World, member: Member) -> dict[str, Any]:
 
 
 def _stage(world: World, stage: Stage) -> dict[str, Any]:
-    running = (each.executions[0].rows for each in stage.instances if each.executions)
+    # A loan has no rows, and runs one call at a time.
+    running = (each.executions[0].rows or 1 for each in stage.instances if each.executions)
     return {
         "name": stage.spec.name,
         "key": stage.spec.key,

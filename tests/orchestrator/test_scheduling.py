@@ -22,38 +22,6 @@ def gathered(size, collate="stack"):
     return orc.Batch(size, wait="1h", collate=collate)
 
 
-class Gate:
-    """Calls made with `order` run until the gate opens, and leave a mark as they begin."""
-
-    def __init__(self, folder):
-        self._gate, self._marks = folder / "gate", folder / "marks"
-        self._marks.touch()
-
-    def order(self, name):
-        return {"id": name, "gate": str(self._gate), "mark": str(self._marks)}
-
-    def begun(self):
-        return [line.split()[0] for line in self._marks.read_text().splitlines()]
-
-    def runner(self):
-        return psutil.Process(int(until(self._marks.read_text, "a call to begin").split()[1]))
-
-    def hold(self, cluster, stage):
-        future = cluster.submit(stage, self.order("holder"))
-        self.runner()
-        return future
-
-    def open(self):
-        self._gate.touch()
-
-
-@pytest.fixture
-def gate(tmp_path):
-    gate = Gate(tmp_path)
-    yield gate
-    gate.open()
-
-
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     flags = ["--cpus", "4", "--resource", "r1:4", "--resource", "r2:2"]

@@ -154,23 +154,20 @@ def test_values_left_without_a_session_are_swept(named):
         assert until(is_gone)
 
 
-@pytest.mark.parametrize("way", ["direct", "through the head"])
-def test_the_call_token_has_a_room_of_its_own_at_a_node(named, way):
-    def connect(courier):
-        if way == "direct":
-            return courier._to_node("local-0")
-        return courier._to_head(m.OpenTunnel("local-0"))
-
+def test_the_call_token_has_a_room_of_its_own_at_a_node(named):
     with (
         contextlib.closing(Courier(endpoint(named, "call_token"))) as guest,
         contextlib.closing(Courier(endpoint(named, "token"))) as owner,
         contextlib.closing(dial(endpoint(named, "call_token"), 60)) as session,
-        contextlib.closing(connect(guest)) as channel,
+        contextlib.closing(guest._to_node("local-0")) as direct,
+        contextlib.closing(guest._to_head(m.OpenTunnel("local-0"))) as relayed,
     ):
         name = f"client {session.exchange(m.OpenSession(), m.SessionOpened).session}"
         with pytest.raises(orc.Error, match="call token's holders may hold"):
             while True:
-                channel.exchange(m.Allocate(name, 1), m.Allocated, b"x")
+                direct.exchange(m.Allocate(name, 1), m.Allocated, b"x")
+        with pytest.raises(orc.Error, match="call token's holders may hold"):
+            relayed.exchange(m.Allocate(name, 1), m.Allocated, b"x")
         assert owner.put("local-0", name, b"abc").size == 3
 
 

@@ -29,6 +29,17 @@ def check(world):
         assert leg.running == sum(s.rows for e in executions if e.leg is leg for s in e.spans)
 
 
+def check_loans(world):
+    """After planning, a loan that is in anybody's way has been recalled."""
+    lent = {e for each in world.instances.values() for e in each.executions if not e.rows}
+    assert lent == set(world.loans)
+    for loan in lent:
+        instance, node = loan.instance, loan.instance.seat.node
+        assert instance.executions == [loan], "Work was sent ahead to a runner that is lent."
+        waiting = instance.stage.queue.waiting or instance.pinned.waiting or node.blocked
+        assert loan.recalled or not (waiting or instance.retiring or node.slots.free < 0)
+
+
 def check_at_rest(world):
     check(world)
     assert not any(world.calls.values())

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 
 import attrs
 
-from orchestrator.scheduler import effects, events
+from orchestrator.scheduler import effects, events, loans
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.explain import why_job, why_stage
@@ -53,6 +53,16 @@ class Run:
     @property
     def values(self):
         return self.items if self.job else [ticket.value for ticket in self.items]
+
+
+@attrs.define(eq=False)
+class Loan:
+    """A loan as its borrower sees it, who makes these calls one after another."""
+
+    values: list
+    execution: object = None
+    served: int = 0
+    ended_at: float | None = None
 
 
 @attrs.define(eq=False)
@@ -144,7 +154,9 @@ class Runner:
                 yield None
             execution, job, parts = self._inbox.popleft()
             began = self.rig.now
-            if execution in self._recalled:
+            if isinstance(parts, Loan):
+                outcomes = yield from self._lend(execution, parts)
+            elif execution in self._recalled:
                 outcomes = [(Status.SKIPPED, "", 0, 0)] * len(parts)
             elif job is None:
                 yield from self._compute(parts, None)
@@ -157,6 +169,15 @@ class Runner:
         if ticket.value in self.body.raises_on:
             return Status.RAISED, "ValueError", 0, 0
         return Status.OK, ticket, 8, 0
+
+    def _lend(self, execution, loan):
+        for value in loan.values:
+            if execution in self._recalled:
+                break
+            yield from self._compute([Ticket(0, 0, value, None)], None)
+            loan.served += 1
+        loan.ended_at = self.rig.now
+        return []
 
     def _chunk(self, execution, job, spans):
         rows = [row for span in spans for row in span]
@@ -194,6 +215,7 @@ class Rig:
         self.most_at_once = 0
         self.tickets = {}
         self.jobs = {}
+        self.loans = []
         self.heard = defaultdict(list)  # the effects that ask nothing of a runner, by type
         self._agenda = []
         self._serial = itertools.count()
@@ -250,6 +272,13 @@ class Rig:
             send()
         return tickets
 
+    def borrow(self, target, values, priority=5, nodes=None):
+        """The loan, if there was an instance to lend."""
+        self.loans.append(loan := Loan(values))
+        near = frozenset(self.world.nodes if nodes is None else nodes)
+        self.tell(loans.LoanWanted(len(self.loans) - 1, route_of(target), priority, near))
+        return loan if loan.execution else None
+
     def cancel(self, ticket):
         self.tell(events.Cancelled(ticket.owner, [ticket.id]))
 
@@ -303,6 +332,10 @@ class Rig:
                     runner.down.send(runner.die, "it was stopped")
                 case effects.Execute():
                     self._execute(order.execution)
+                case loans.Lend(request, execution):
+                    runner, loan = self.runners[execution.instance.id], self.loans[request]
+                    loan.execution = execution
+                    runner.down.send(runner.receive, (execution.id, None, loan))
                 case effects.Recall():
                     runner = self.runners[order.instance]
                     runner.down.send(runner.recall, order.execution)

@@ -11,7 +11,7 @@ from collections import Counter
 
 import attrs
 
-from orchestrator.scheduler import effects, events
+from orchestrator.scheduler import effects, events, loans
 from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.specs import Batching, Gpu, LaneSpec, NodeSpec, QueuePolicy, Refused
 
@@ -56,8 +56,9 @@ class Simulation(Rig):
 
     def play(self, steps=120):
         work = [self._calls] * 8 + [self._job, self._deploy, self._undeploy, self._join, self._join]
+        work += [self._borrow] * 4
         faults = [self._cancel, self._leave, self._end_job, self._hold, self._redo, self._withhold]
-        faults += [self._drain, self._lose, self._crash]
+        faults += [self._drain, self._lose, self._crash, self._abandon]
         moves = work + self.random.sample(faults, self.random.randint(0, len(faults)))
         pace_s = self.pick(0.02, 0.2, 2.0)
         for _ in range(steps):
@@ -80,6 +81,10 @@ class Simulation(Rig):
         else:
             self.plan()
         invariants.check(self.world)
+
+    def plan(self):
+        super().plan()
+        invariants.check_loans(self.world)
 
     def began(self, run):
         """Judge by what the runners really do, and not by the scheduler's own books."""
@@ -169,6 +174,14 @@ class Simulation(Rig):
             affinity=affinity,
         )
 
+    def _borrow(self):
+        values = self.random.choices(range(40), k=self.pick(0, 3, 30))
+        self.borrow(self.pick("lone", *self.stages), values, self.pick(5, 5, 1, 9))
+
+    def _abandon(self):
+        if lent := [loan.execution for loan in self.loans if loan.execution]:
+            self.tell(loans.LoanAbandoned(self.pick(*lent[-2:])))
+
     def _job(self):
         self.start_job(f"j{next(self.names)}", self._route(), self.pick(1, 20, 100))
 
@@ -247,7 +260,7 @@ class Simulation(Rig):
             if any(spec.memory or spec.gpu_memory for spec in route):  # it may keep others out
                 self.tell(events.Undeployed(name))
         world = self.world
-        self.until(lambda: not (world.jobs or any(world.calls.values())), HEALING_S)
+        self.until(lambda: not (world.jobs or world.loans or any(world.calls.values())), HEALING_S)
         assert all(ticket.status is not None for ticket in self.tickets.values())
         for name in list(world.deployments):
             self.tell(events.Undeployed(name))
