@@ -87,13 +87,13 @@ class Calls:
             call.execution = None
             if call.settled:
                 continue
-            if not status and call.leg.next is None:
-                call.leg.stage.stats.succeeded += 1
-                self._settle(call, status, cargo)
-            elif status == Status.SKIPPED:
+            if status == Status.SKIPPED:
                 skipped.append(call)
             elif status:
                 self._fail(call, status, cargo)
+            elif call.leg.next is None:
+                call.leg.stage.stats.succeeded += 1
+                self._settle(call, status, cargo)
             else:
                 call.leg.stage.stats.succeeded += 1
                 call.leg, call.cargo, call.size, call.form = call.leg.next, cargo, size, form

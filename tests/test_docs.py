@@ -90,3 +90,13 @@ def test_the_http_examples_run(tmp_path):
         assert "CLUSTER_READY" in shell(examples("docs/operating.md", "sh")[0], tmp_path)
     finally:
         cli("down", "--cluster", "state/cluster.json", cwd=tmp_path, code=None)
+
+
+def test_every_guarantee_names_a_test_that_exists():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    page = (ROOT / "docs/guarantees.md").read_text()
+    rows = re.findall(r"^\| (?!Guarantee \|).* \| (.*) \|$", page, re.MULTILINE)
+    assert rows
+    for row in rows:
+        for name in row.split(", "):
+            assert f"def {name.strip('`')}(" in tests

@@ -16,16 +16,9 @@ from orchestrator.workers.wire import handshake
 from orchestrator.workers.wire import messages as m
 from orchestrator.workers.wire.endpoint import Endpoint, join_address
 from orchestrator.workers.wire.frames import PREFIX, Parser, ProtocolError, pack, tag_of
+from tests.damage import damaged, edits
 
 asks = st.builds(m.Ask, st.integers(0, 2**63 - 1), st.binary(max_size=50))
-edits = st.lists(st.tuples(st.integers(0, 1000), st.integers(0, 255)), min_size=1, max_size=3)
-
-
-def damaged(data, changes):
-    data = bytearray(data)
-    for at, byte in changes:
-        data[at % len(data)] = byte
-    return bytes(data)
 
 
 @given(st.lists(asks, max_size=5), st.integers(1, 100))

@@ -5,6 +5,8 @@ import struct
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import orchestrator as orc
 from orchestrator.manage import codec
@@ -14,6 +16,7 @@ from orchestrator.scheduler.specs import Batching, StageSpec
 from orchestrator.workers import values
 from orchestrator.workers.definition import Definition, Signature, TensorSpec
 from orchestrator.workers.rows import form_number
+from tests.damage import damaged, edits
 from tests.orchestrator.manage.support import tensor
 
 
@@ -182,3 +185,29 @@ def test_binary_results_are_little_endian_whatever_the_stage_returned(orders):
     reply = json.loads(header)
     assert (reply["id"], reply["outputs"][0]["shape"]) == ("a", [2, 2])
     assert reply["outputs"][0]["parameters"] == {"binary_data_size": 16}
+
+
+@given(
+    st.sampled_from(
+        [
+            (model(), GOOD, b""),
+            (model(), binary(8, [1, 2]), bytes(8)),
+            (model("bytes", ()), binary(11, [2], "BYTES"), b"\1\0\0\0a\2\0\0\0bc"),
+        ]
+    ),
+    edits,
+    st.booleans(),
+)
+def test_a_damaged_body_gives_its_items_or_is_400(case, changes, spare_the_json):
+    served, given_input, raw = case
+    header = json.dumps({"inputs": [given_input]}).encode()
+    body = (
+        header + damaged(raw, changes) if raw and spare_the_json else damaged(header + raw, changes)
+    )
+    headers = {b"inference-header-content-length": b"%d" % len(header)}
+    try:
+        _, items, _ = codec.read_request(served, Request(headers=headers, pieces=[body]))
+    except HttpError as error:
+        assert error.response.status == 400
+    else:
+        assert len([values.decode(item) for item in items]) == given_input["shape"][0]

@@ -7,11 +7,14 @@ import types
 
 import pytest
 import trio
+from hypothesis import given
+from hypothesis import strategies as st
 
 from orchestrator.manage import http
 from orchestrator.manage.http import HttpError, Parser, Request, json_response
 from orchestrator.manage.server import Limits, Server
 from orchestrator.workers.wire.link import Link
+from tests.damage import damaged, edits
 
 POST = b"POST /x HTTP/1.1\r\n"
 
@@ -36,6 +39,31 @@ def test_a_chunked_request_is_read_a_byte_at_a_time():
     whole = POST + b"X-A: b\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n0\r\n\r\n"
     request = parse(*(bytes([byte]) for byte in whole))
     assert (request.target, request.headers[b"x-a"], request.body()) == (b"/x", b"b", b"abc")
+
+
+@given(st.lists(st.sampled_from([b"", b"a", b"b", b"\r\n\r\n"]), max_size=5), st.integers(1, 90))
+def test_requests_survive_any_split(bodies, step):
+    stream = b"".join(POST + b"Content-Length: %d\r\n\r\n%s" % (len(b), b) for b in bodies)
+    parser, pieces = Parser(trust), (stream[at : at + step] for at in range(0, len(stream), step))
+    assert [request.body() for piece in pieces for request in parser.feed(piece)] == bodies
+
+
+@given(
+    st.sampled_from(
+        [
+            b"Content-Length: 4\r\nExpect: 100-continue\r\n\r\nabcd",
+            b"Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n",
+            b"Connection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nab",
+        ]
+    ),
+    edits,
+)
+def test_a_damaged_request_is_read_or_refused_as_the_clients_fault(rest, changes):
+    for request in Parser(trust).feed(damaged(POST + rest, changes)):
+        if request.refusal is None:
+            assert len(request.body()) == request.size
+        else:
+            assert 400 <= request.refusal.response.status < 500
 
 
 def test_an_offer_of_http2_is_declined_and_its_body_kept():

@@ -2,12 +2,16 @@ import re
 import sys
 from pathlib import Path
 
+import attrs
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import orchestrator as orc
 from orchestrator.providers import open_provider
 from orchestrator.providers.base import Site
 from orchestrator.providers.config import POOLS, parse_config, read_config
+from tests.damage import damaged, edits
 from tests.manual import examples
 
 from .support import pool_text
@@ -90,6 +94,35 @@ def local(**keys):
 def test_a_mistake_is_named(text, complaint):
     with pytest.raises(orc.ConfigError, match=re.escape(complaint)):
         parse_config(text)
+
+
+toml_values = st.recursive(
+    st.sampled_from(["-1", "0.5", "nan", "true", "1979-05-27", "9" * 30, '""', '"x"', '"1:00:00"']),
+    lambda inner: inner.map("[{}]".format) | inner.map("{{ a = {} }}".format),
+    max_leaves=3,
+)
+
+
+@given(toml_values)
+def test_any_value_of_any_key_is_read_or_refused_by_name(value):
+    for provider, kind in POOLS.items():
+        for key in attrs.fields_dict(kind).keys() - {"provider"}:
+            needed = {f.name: '"x"' for f in attrs.fields(kind) if f.default is attrs.NOTHING}
+            keys = needed | {"provider": f'"{provider}"', key: value}
+            try:
+                parse_config("[[pool]]\n" + "".join(f"{k} = {v}\n" for k, v in keys.items()))
+            except orc.ConfigError as error:
+                assert key in str(error)
+
+
+@given(changes=edits)
+def test_a_damaged_file_is_read_or_named(tmp_path_factory, changes):
+    path = tmp_path_factory.getbasetemp() / "damaged.toml"
+    path.write_bytes(damaged(SAMPLE.encode(), changes))
+    try:
+        read_config(path)
+    except orc.ConfigError as error:
+        assert str(path) in str(error)
 
 
 def test_a_missing_file_is_named(tmp_path):
