@@ -112,6 +112,10 @@ class Pipes:
             on_failure.pop_all()
         return cls(reading, writing)
 
+    def fileno(self) -> int:
+        """What to wait on for a record."""
+        return self._reading
+
     def watch(self, fd: int) -> None:
         """Have `wait` end for this descriptor too."""
         self._poll.register(fd, select.POLLIN)

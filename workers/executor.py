@@ -13,7 +13,7 @@ from . import watchdog
 from .definition import Definition, Signature
 from .errors import printable
 from .rows import Failed, Rows, Stacked, WrongRows, collate, form_of, items_of, uncollate
-from .signatures import mismatch
+from .signatures import mismatch, rows_match
 
 MAX_TRACEBACK_CHARS = 16_000
 _OURS = str(Path(__file__).parent)
@@ -26,6 +26,7 @@ class Executor:
     def __init__(self, definition: Definition, body: Callable[[Any], Any]) -> None:
         self._definition = definition
         self._body = body
+        self.stacks = definition.collate == "stack"
         self._subject = f"Stage {definition.spec.name!r}"
 
     def run(self, fetch: Fetch, rows: Rows) -> Rows:
@@ -33,8 +34,7 @@ class Executor:
 
         `fetch` gives those rows afresh, for when they have to be tried again.
         """
-        how = self._definition.collate
-        if how == "stack" and isinstance(rows, Stacked) and self._takes_whole(rows):
+        if self.stacks and isinstance(rows, Stacked) and self._takes_whole(rows):
             try:
                 return self._checked(uncollate(self._call(rows.value), len(rows)))
             except (Exception, SystemExit) as error:
@@ -68,9 +68,8 @@ class Executor:
 
     def _takes_whole(self, rows: Stacked) -> bool:
         """Whether these rows are just what collating their items would give."""
-        first = items_of(rows[:1])[0]
         inputs = self._definition.inputs
-        return _all_arrays(rows.value) and not (inputs and mismatch(inputs, first, "input"))
+        return _all_arrays(rows.value) and (inputs is None or rows_match(inputs, rows.value))
 
     def _groups(self, items: list[Any]) -> list[list[int]]:
         """Which items can run together. Those that may not run are replaced by failures."""
@@ -120,8 +119,7 @@ class Executor:
         outputs = self._definition.outputs
         if outputs is None:
             return rows
-        alike = isinstance(rows, Stacked) and _all_arrays(rows.value)
-        if alike and not mismatch(outputs, items_of(rows[:1])[0], "output"):
+        if isinstance(rows, Stacked) and rows_match(outputs, rows.value):
             return rows
         return [self._conforming(outputs, item, "output") for item in items_of(rows)]
 

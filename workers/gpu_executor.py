@@ -126,7 +126,7 @@ class CupyExecutor(FrameworkExecutor):
 
     def _sole_argument(self, rows: Rows) -> Iterator[Any]:
         how = self._definition.collate
-        if how == "stack" and isinstance(rows, Stacked) and self._takes_whole(rows):
+        if self.stacks and isinstance(rows, Stacked) and self._takes_whole(rows):
             yield rows.value
             return
         items = list(items_of(rows))

@@ -6,6 +6,7 @@ bytes in the same places.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from .rows import form_number
 
 MAX_HEAD_BYTES = 4096
 MAX_REMEMBERED = 1024
+
+Spec = tuple[str | None, np.dtype[Any], tuple[int, ...]]  # a key, a dtype and a shape
 
 
 @attrs.frozen
@@ -49,7 +52,12 @@ class Layout:
                 at += step
         return [b"".join(row) for row in rows]
 
-    def stack(self, encoded: Sequence[bytes]) -> Any:
+    def part(self, stacked: Any, count: int) -> list[bytes]:
+        """The inverse of `stack`."""
+        arrays = stacked.values() if type(stacked) is dict else (stacked,)
+        return self.encode(b"".join([array.tobytes() for array in arrays]), count)
+
+    def stack(self, encoded: Sequence[Any]) -> Any:
         """The values as one, whose arrays have a new first axis."""
         table = np.frombuffer(b"".join(encoded), np.uint8).reshape(len(encoded), -1)
         arrays = {
@@ -57,6 +65,26 @@ class Layout:
             for key, each in self.fields.items()
         }
         return arrays.get(None, arrays)
+
+
+@functools.lru_cache(maxsize=MAX_REMEMBERED)
+def layout_with(*specs: Spec) -> Layout | None:
+    """The layout of arrays with these keys, dtypes and shapes. An empty shape is a scalar's."""
+    item = {key: np.broadcast_to(np.zeros((), dtype), shape)[()] for key, dtype, shape in specs}
+    if any(item[key].dtype != dtype for key, dtype, _ in specs):  # scalars have one byte order
+        return None
+    return layout_for(item.get(None, item))
+
+
+def layout_of_rows(stacked: Any) -> Layout | None:
+    """The layout of each row of an array, or of a dict of arrays."""
+    arrays = stacked if type(stacked) is dict else {None: stacked}
+    specs = []
+    for key, array in arrays.items():
+        if not _is_plain(array) or (arrays is stacked and type(key) is not str):
+            return None
+        specs.append((key, array.dtype, array.shape[1:]))
+    return layout_with(*specs)
 
 
 def layout_for(item: Any) -> Layout | None:
@@ -88,10 +116,12 @@ _by_head: dict[bytes, Layout | None] = {}
 def shared_layout(encoded: Sequence[Any]) -> Layout | None:
     """The layout that these encoded values all have, if there is one."""
     first = encoded[0]
+    if type(first) is not bytes:
+        return None
     start = 4 + int.from_bytes(first[:4], "little")
     if start > MAX_HEAD_BYTES or start >= len(first):
         return None
-    head = bytes(first[:start])
+    head = first[:start]
     try:
         layout = _by_head[head]
     except KeyError:
@@ -99,12 +129,12 @@ def shared_layout(encoded: Sequence[Any]) -> Layout | None:
     if layout is None:
         return None
     for each in encoded:
-        if len(each) != layout.size or each[:start] != head:
+        if type(each) is not bytes or len(each) != layout.size or not each.startswith(head):
             return None
     return layout
 
 
-def _learn(head: bytes, encoded: Any) -> Layout | None:
+def _learn(head: bytes, encoded: bytes) -> Layout | None:
     try:
         layout = layout_for(values.decode(encoded, share=True))
     except ValueError:

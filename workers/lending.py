@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -50,11 +51,12 @@ class Lending:
         def run(payload: m.Payload) -> tuple[int, m.Payload]:
             # A borrower that calls again has its last result. An earlier borrower may not yet.
             self._payloads.release(keep=0 if report.timings else 1)
+            fetch = functools.partial(self._payloads.rows, [payload], self._executor.stacks)
             began = time.monotonic()
             try:
-                rows = [self._payloads.value(payload)]
+                rows = fetch()
                 ready = time.monotonic()
-                results = self._executor.run(lambda: [self._payloads.value(payload)], rows)
+                results = self._executor.run(fetch, rows)
             except BlobLost:
                 return Kind.END, b""
             computed = time.monotonic()

@@ -15,6 +15,7 @@ from . import values
 from .blobs import INLINE_BYTES, open_for_writing
 from .courier import Courier
 from .errors import suggestion
+from .layouts import layout_of_rows, shared_layout
 from .rows import Failed, Rows, Stacked, form_number, items_of, number_of
 from .wire import messages as m
 from .wire.channel import Channel
@@ -63,6 +64,12 @@ class Payloads:
         except ValueError as error:
             return Failed(str(error))
 
+    def rows(self, payloads: Sequence[m.Payload], stack: bool) -> Rows:
+        """With `stack`, small values that are alike become one without each being decoded."""
+        if stack and (layout := shared_layout(payloads)):
+            return Stacked(layout.stack(payloads), len(payloads))
+        return [self.value(payload) for payload in payloads]
+
     def store(self, encoded: values.Encoded) -> m.Payload:
         """The agent owns a large value, so that it outlives this runner."""
         if encoded.size < INLINE_BYTES:
@@ -74,7 +81,7 @@ class Payloads:
     def outcomes(
         self, results: Rows, selects: Sequence[tuple[str, ...] | None] | None
     ) -> list[Outcome]:
-        if selects is None and isinstance(results, Stacked) and (quick := _parted(results.value)):
+        if selects is None and isinstance(results, Stacked) and (quick := _parted(results)):
             return quick
         items = items_of(results)
         wishes = selects or [None] * len(items)
@@ -95,37 +102,13 @@ class Payloads:
         return OK, self.store(value), value.size, form
 
 
-def stack_alike(payloads: list[Any]) -> Stacked | None:
-    """Small bare arrays of one shape and dtype as one array, without decoding each."""
-    first = payloads[0]
-    if type(first) is not bytes or len(set(map(type, payloads))) > 1:
+def _parted(results: Stacked) -> list[Outcome] | None:
+    """Small numeric rows as outcomes, without encoding each."""
+    layout = layout_of_rows(results.value)
+    if layout is None or layout.size >= INLINE_BYTES:
         return None
-    start = 4 + int.from_bytes(first[:4], "little")
-    try:
-        layout = values.bare_array(first[:start]) if start <= 256 else None
-    except (ValueError, TypeError, LookupError, SyntaxError):
-        return None  # decoding one by one names the bad item
-    if layout is None or len(first) <= start or len(set(map(len, payloads))) > 1:
-        return None
-    table = np.frombuffer(b"".join(payloads), np.uint8).reshape(len(payloads), -1)
-    if table[:, :start].tobytes() != first[:start] * len(payloads):
-        return None
-    try:
-        stacked = table[:, start:].copy().view(layout[0]).reshape(len(payloads), *layout[1])
-    except (ValueError, TypeError):
-        return None
-    return Stacked(stacked, len(payloads))
-
-
-def _parted(array: Any) -> list[Outcome] | None:
-    """The small rows of a plain array as outcomes, without encoding each."""
-    if type(array) is not np.ndarray or array.ndim < 2 or not array.size:
-        return None
-    if not (known := _small_array(array.dtype, array.shape[1:])):
-        return None
-    (head, form), raw, step = known, array.tobytes(), array.nbytes // len(array)
-    size = len(head) + step
-    return [(OK, head + raw[at : at + step], size, form) for at in range(0, len(raw), step)]
+    size, form = layout.size, layout.form
+    return [(OK, row, size, form) for row in layout.part(results.value, len(results))]
 
 
 def _selected(item: Any, keys: tuple[str, ...]) -> Any:

@@ -24,7 +24,7 @@ from .direct import RunLoan
 from .executor import Executor, explain
 from .lending import Lending
 from .loader import load
-from .payloads import Outcome, Payloads, failure, stack_alike
+from .payloads import Outcome, Payloads, failure
 from .rows import Rows
 from .wire import messages as m
 from .wire.channel import Channel, dial
@@ -135,11 +135,7 @@ class Runner:
         self._chunks.run(work, lambda: self._inbox.is_recalled(work.execution), report)
 
     def _decode(self, payloads: list[m.Payload]) -> Rows:
-        if len(payloads) > 1 and self._assignment.definition.collate == "stack":
-            stacked = stack_alike(payloads)
-            if stacked is not None:
-                return stacked
-        return [self._payloads.value(payload) for payload in payloads]
+        return self._payloads.rows(payloads, self._executor.stacks)
 
     def _is_lost(self, payload: m.Payload) -> bool:
         try:

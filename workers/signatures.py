@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from . import dtypes
 from .definition import Signature, TensorSpec
 from .errors import suggestion
 
+_Shape = tuple[int, ...]
 _PYTHON_KINDS: dict[type, str] = {bool: "b", int: "iuf", float: "f", complex: "c"}
 
 
@@ -32,15 +34,36 @@ def mismatch(signature: Signature, item: Any, side: str) -> str | None:
     return None
 
 
+def rows_match(signature: Signature, stacked: Any) -> bool:
+    """Whether this is an array, or a dict of them, whose rows are numeric and surely match."""
+    if signature.bare is not None:
+        return _rows_match(signature.bare, stacked)
+    if type(stacked) is not dict or stacked.keys() != signature.named.keys():
+        return False
+    return all([_rows_match(spec, stacked[name]) for name, spec in signature.named.items()])
+
+
+def _rows_match(spec: TensorSpec, array: Any) -> bool:
+    return type(array) is np.ndarray and _fits(spec.dtype, spec.shape, array.dtype, array.shape[1:])
+
+
+@functools.lru_cache(maxsize=1024)  # NumPy takes microseconds to spell a dtype's name
+def _fits(name: str, wanted: _Shape, dtype: np.dtype[Any], shape: _Shape) -> bool:
+    return dtype.kind in "biufc" and dtype.name == name and _has_shape(wanted, shape)
+
+
+def _has_shape(wanted: _Shape, shape: _Shape) -> bool:
+    pairs = zip(wanted, shape, strict=True)
+    return len(shape) == len(wanted) and all(want in (-1, have) for want, have in pairs)
+
+
 def _mismatch(spec: TensorSpec, value: Any, subject: str) -> str | None:
     if dtypes.is_tensor(value):
         value = dtypes.to_numpy(value)
+    if type(value) is np.ndarray and _fits(spec.dtype, spec.shape, value.dtype, value.shape):
+        return None
     shape = _shape_if_typed(spec, value)
-    if (
-        shape is not None
-        and len(shape) == len(spec.shape)
-        and all(want in (-1, have) for want, have in zip(spec.shape, shape, strict=True))
-    ):
+    if shape is not None and _has_shape(spec.shape, shape):
         return None
     return f"{subject} must be {spec.dtype}{list(spec.shape)}, but is {_describe(value)}."
 

@@ -8,6 +8,7 @@ import attrs
 import trio
 
 from orchestrator.scheduler.loans import Lend, LoanAbandoned, LoanUsed, LoanWanted
+from orchestrator.scheduler.specs import Route
 from orchestrator.scheduler.state import Execution
 from orchestrator.workers import direct
 from orchestrator.workers.wire import messages as m
@@ -23,7 +24,7 @@ LENT_WITHIN_S = 0.1
 
 @attrs.define
 class _Loan:
-    session: int
+    session: int | None  # None for the head itself
     execution: Execution | None = None
     lent: direct.Lent | None = None
     counted: bool = False
@@ -50,29 +51,43 @@ class Loans:
         runners.on_report.append(self._on_report)
         sessions.on_closed.append(self._on_closed)
 
-    async def _borrow(self, command: direct.Borrow) -> bytes | None:
-        session = asker.get()
-        target = session.routes.get(command.route)
-        if not target or self._runners.tracing:
+    async def arrange(
+        self, target: Route | str, priority: int, host: str, session: int | None = None
+    ) -> direct.Lent | None:
+        """A runner on `host`, if one is idle and nobody else wants it."""
+        if self._runners.tracing:
             return None
         self._forget(session)
-        request, loan = next(self._requests), _Loan(session.id)
+        request, loan = next(self._requests), _Loan(session)
         self._loans[request] = loan
-        near = frozenset(name for name, a in self._nodes.agents.items() if a.host == command.host)
-        self._hub.happen(LoanWanted(request, target, command.priority, near))
+        near = frozenset(name for name, agent in self._nodes.agents.items() if agent.host == host)
+        self._hub.happen(LoanWanted(request, target, priority, near))
         with trio.move_on_after(LENT_WITHIN_S if loan.is_open else 0):
             await loan.answered.wait()
-        return None if loan.lent is None else pack(loan.lent)
+        return loan.lent
 
-    async def _check(self, command: direct.CheckLoan) -> bool:
-        return any(loan.is_open for loan in self._find(command.execution))
+    def is_open(self, execution: int) -> bool:
+        return any(loan.is_open for loan in self._find(execution))
 
-    async def _end(self, command: direct.EndLoan) -> None:
+    def end(self, command: direct.EndLoan, session: int | None = None) -> None:
         for loan in self._find(command.execution):
-            if loan.session == asker.get().id and loan.execution is not None:
+            if loan.session == session and loan.execution is not None:
                 self._count(loan, command.succeeded, command.failed)
                 if command.abandon:
                     self._hub.happen(LoanAbandoned(loan.execution))
+
+    async def _borrow(self, command: direct.Borrow) -> bytes | None:
+        session = asker.get()
+        if not (target := session.routes.get(command.route)):
+            return None
+        lent = await self.arrange(target, command.priority, command.host, session.id)
+        return None if lent is None else pack(lent)
+
+    async def _check(self, command: direct.CheckLoan) -> bool:
+        return self.is_open(command.execution)
+
+    async def _end(self, command: direct.EndLoan) -> None:
+        self.end(command, asker.get().id)
 
     def _find(self, execution: int) -> list[_Loan]:
         loans = self._loans.values()
@@ -106,11 +121,11 @@ class Loans:
         for loan in self._loans.values():
             if loan.session == session.id and loan.execution is not None and loan.is_open:
                 self._hub.happen(LoanAbandoned(loan.execution))
-        self._forget(session)
+        self._forget(session.id)
 
-    def _forget(self, asking: Session) -> None:
+    def _forget(self, asking: int | None) -> None:
         """Drop the loans that have ended, but for those whose borrowers may yet send a count."""
-        awaited = self._sessions.open.keys() - {asking.id}
+        awaited = self._sessions.open.keys() - {asking}
         self._loans = {
             request: loan
             for request, loan in self._loans.items()

@@ -82,7 +82,7 @@ class Head:
         )
         Federation(hub, self.sessions, self.bulk, self.logs, self.courier)
         Groups(hub, self.nodes, self.sessions, self.logs, self.advertise)
-        Loans(hub, self.nodes, self.runners, self.sessions)
+        self.loans = Loans(hub, self.nodes, self.runners, self.sessions)
         Depots(self.nodes, self.sessions)
         Profiler(hub, self.nodes, self.runners)
         FanIn(hub, self.sessions)

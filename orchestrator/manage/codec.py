@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import attrs
@@ -15,7 +16,7 @@ from orchestrator.scheduler.specs import DEFAULT_PRIORITY
 from orchestrator.workers import values
 from orchestrator.workers.definition import TensorSpec
 from orchestrator.workers.errors import suggestion
-from orchestrator.workers.layouts import Layout, layout_for, shared_layout
+from orchestrator.workers.layouts import Layout, layout_of_rows, layout_with, shared_layout
 from orchestrator.workers.rows import form_number
 
 from . import tensors
@@ -112,32 +113,35 @@ def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], in
     raw, verbatim = memoryview(body)[split:], order.verbatim
     if verbatim is not None and len(raw) == verbatim.total_bytes:
         return order, verbatim.layout.encode(raw, verbatim.rows), verbatim.layout.form
-    arrays = _arrays(model, inputs, raw)
-    columns = {name: tensors.to_items(array, model.batched) for name, array in arrays.items()}
-    if model.inputs.bare:
-        (items,) = columns.values()
-    else:
-        items = [
-            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-        ]
-    return order, [values.encode(item).to_bytes() for item in items], form_number(items[0])
+    return order, *_encoded(model, _arrays(model, inputs, raw))
+
+
+def _encoded(model: Model, arrays: dict[str, NDArray]) -> tuple[list[bytes], int]:
+    """The items, and their form."""
+    columns = arrays if model.batched else {k: array[np.newaxis] for k, array in arrays.items()}
+    first = next(iter(columns.values()))
+    stacked = first if model.inputs.bare else columns
+    if layout := layout_of_rows(stacked):
+        return layout.part(stacked, len(first)), layout.form
+    rows = zip(*map(tensors.to_items, columns.values()), strict=True)
+    items = [row[0] if model.inputs.bare else dict(zip(columns, row, strict=True)) for row in rows]
+    return [values.encode(item).to_bytes() for item in items], form_number(items[0])
 
 
 def write_response(order: Order, results: list[Any]) -> Response:
     """`results` are encoded values, one for each item."""
-    model = order.model
-    if not order.in_json and (layout := shared_layout(results)):
+    model, layout = order.model, shared_layout(results)
+    if layout is not None and not order.in_json:
         describe = _remembered_description if order.id is None else _describe
         if description := describe(model, order.id, order.outputs, layout, len(results)):
             headers, header, places = description
             return Response([header, *[each[at] for at in places for each in results]], headers)
-    items = [values.decode(result, share=True) for result in results]
+    column_of = _columns(model, layout, results)
     described, raws, finite = [], [], True
     for name in order.outputs:
         spec = model.outputs.tensors[name]
-        column = items if model.outputs.bare else [item[name] for item in items]
         try:
-            array = tensors.from_items(spec, column, model.batched)
+            array = tensors.from_items(spec, column_of(name), model.batched)
             tensor = _tensor(name, spec, array.shape)
             if name not in order.in_json:
                 raws.append(tensors.to_binary(array))
@@ -150,6 +154,16 @@ def write_response(order: Order, results: list[Any]) -> Response:
     reply = _reply(model, order.id, described)
     header = msgspec.json.encode(reply) if finite else json.dumps(reply).encode()
     return Response([header, *raws], _BINARY % len(header) if raws else JSON)
+
+
+def _columns(model: Model, layout: Layout | None, results: list[Any]) -> Callable[[str], Any]:
+    """For an output's name, its value in each result."""
+    bare = model.outputs.bare
+    if layout is not None:
+        stacked = layout.stack(results)
+        return lambda name: stacked if bare else stacked[name]
+    items = [values.decode(result, share=True) for result in results]
+    return lambda name: items if bare else [item[name] for item in items]
 
 
 def _describe(
@@ -243,7 +257,7 @@ _remembered_order = functools.lru_cache(maxsize=256)(_order)
 
 
 def _verbatim(model: Model, inputs: list[_Input]) -> _Verbatim | None:
-    item, total = {}, 0
+    specs, total = [], 0
     for tensor in inputs:
         size = tensor.parameters.binary_data_size
         if not size or tensor.datatype in _CONVERTED:
@@ -251,9 +265,10 @@ def _verbatim(model: Model, inputs: list[_Input]) -> _Verbatim | None:
         dtype = np.dtype(model.inputs.tensors[tensor.name].dtype)
         if size != math.prod(tensor.shape) * dtype.itemsize:
             return None
-        item[tensor.name] = np.broadcast_to(dtype.type(), tensor.shape[model.batched :])[()]
+        key = None if model.inputs.bare else tensor.name
+        specs.append((key, dtype, tuple(tensor.shape[model.batched :])))
         total += size
-    layout = layout_for(item[inputs[0].name] if model.inputs.bare else item)
+    layout = layout_with(*specs)
     rows = inputs[0].shape[0] if model.batched else 1
     return None if layout is None else _Verbatim(layout, rows, total)
 

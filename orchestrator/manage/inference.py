@@ -12,24 +12,28 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
 
 from orchestrator.head.blobs import Cargo, Held
-from orchestrator.head.hub import Hub, until
-from orchestrator.head.sessions import Answers, Sessions
+from orchestrator.head.hub import until
+from orchestrator.head.sessions import Answers
 from orchestrator.scheduler import events
 from orchestrator.scheduler.effects import Status
 from orchestrator.workers.blobs import INLINE_BYTES, BlobLost
-from orchestrator.workers.courier import Courier
 from orchestrator.workers.errors import Error
 
 from .codec import Order, Terms, read_request, write_response
 from .http import HttpError, Request, Response
 from .model import Model
 from .server import Connection
+from .shortcut import Shortcut
 from .statistics import Statistics
+
+if TYPE_CHECKING:
+    from orchestrator.head.main import Head
 
 THREAD_FROM_BYTES = 256 << 10
 MAX_INLINE_BATCH_BYTES = 32 << 20  # items that could make a larger batch go to a node's depot
@@ -70,14 +74,13 @@ class Inference:
     fair among them, since each connection has only one at a time.
     """
 
-    def __init__(
-        self, hub: Hub, sessions: Sessions, courier: Courier, statistics: Statistics
-    ) -> None:
-        self._hub = hub
-        self._sessions = sessions
-        self._courier = courier
+    def __init__(self, head: Head, statistics: Statistics) -> None:
+        self._hub = hub = head.hub
+        self._sessions = head.sessions
+        self._courier = head.courier
         self._statistics = statistics
-        self._shared_owner = sessions.add_owner(self._take)
+        self._shared_owner = head.sessions.add_owner(self._take)
+        self._shortcut = Shortcut(hub, head.loans, self._take_directly)
         self._spare_owners: list[int] = []
         self._next_call = 0
         self._flights: dict[int, _Flight] = {}  # by unanswered call
@@ -91,7 +94,11 @@ class Inference:
         if request.size >= THREAD_FROM_BYTES or b"content-encoding" in request.headers:
             return connection.reply_later(self._infer_large, connection, request, model, began)
         order, items, form = read_request(model, request)
-        return self._send(_Flight(connection, order, items, form, began, {}), enumerate(items))
+        flight = _Flight(connection, order, items, form, began, {}, self._shared_owner, awaited=1)
+        connection.withdraw = functools.partial(self._shortcut.abandon, flight)
+        if self._flights or not self._shortcut.offer(flight, order.terms, items, began):
+            self._send(flight, enumerate(items))
+        return None
 
     async def _infer_large(
         self, connection: Connection, request: Request, model: Model, began: float
@@ -110,6 +117,7 @@ class Inference:
             text = f"The head holds its limit of {MAX_ROWS_IN_FLIGHT:,} unanswered rows. Try again."
             raise HttpError(503, text)
         is_alone = not flights
+        self._shortcut.step_aside(crowded=not is_alone)
         flight.owner = self._shared_owner if len(items) == 1 else self._spare_owner()
         flight.first_call, self._next_call = first, first + len(items)
         flight.awaited = len(items) - len(flight.results)
@@ -150,19 +158,30 @@ class Inference:
         """Runs among the scheduler's effects, so it must neither raise nor start an event."""
         for call, status, cargo in answers:
             flight = self._flights.pop(call)
-            row = call - flight.first_call
-            if not status:
-                flight.results[row] = cargo  # type: ignore[assignment]
-            elif status != Status.LOST and flight.failure is None:
-                where = f"Row {row}: " if len(flight.items) > 1 else ""
-                flight.failure = HttpError(_HTTP_STATUS.get(status, 500), f"{where}{cargo}")
-            flight.awaited -= 1
-            if not flight.awaited:
-                try:
-                    self._conclude(flight)
-                except Exception as error:
-                    self._count(flight, succeeded=False)
-                    flight.connection.fail(error)
+            self._record(flight, call - flight.first_call, status, cargo)
+
+    def _take_directly(self, flight: _Flight, status: Status, result: Any) -> None:
+        if status is not Status.SKIPPED:
+            self._record(flight, 0, status, result)
+        elif not flight.connection.link.closed:
+            try:
+                self._send(flight, enumerate(flight.items))
+            except Exception as error:
+                flight.connection.fail(error)
+
+    def _record(self, flight: _Flight, row: int, status: int, cargo: Any) -> None:
+        if not status:
+            flight.results[row] = cargo
+        elif status != Status.LOST and flight.failure is None:
+            where = f"Row {row}: " if len(flight.items) > 1 else ""
+            flight.failure = HttpError(_HTTP_STATUS.get(status, 500), f"{where}{cargo}")
+        flight.awaited -= 1
+        if not flight.awaited:
+            try:
+                self._conclude(flight)
+            except Exception as error:
+                self._count(flight, succeeded=False)
+                flight.connection.fail(error)
 
     def _conclude(self, flight: _Flight) -> None:
         if flight.owner != self._shared_owner:

@@ -71,7 +71,7 @@ class Repository:
     def _inference(self) -> Inference:
         from .inference import Inference  # late: it brings NumPy
 
-        return Inference(self._hub, self._head.sessions, self._head.courier, self._statistics)
+        return Inference(self._head, self._statistics)
 
     def _model(self, name: str, version: str = "") -> Model:
         deployment = self._hub.world.deployments.get(name)

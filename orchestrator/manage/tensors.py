@@ -72,13 +72,14 @@ def to_json(array: NDArray) -> list[Any]:
         raise BadTensor("is not UTF-8, so JSON cannot carry it. Ask for binary_data") from None
 
 
-def to_items(array: NDArray, batched: bool) -> list[Any]:
+def to_items(rows: NDArray) -> list[Any]:
     """As a stage takes them: arrays or NumPy scalars; text alone, or in nested lists."""
-    rows = array if batched else array[np.newaxis]
-    return rows.tolist() if array.dtype.hasobject else list(rows)
+    return rows.tolist() if rows.dtype.hasobject else list(rows)
 
 
-def from_items(spec: TensorSpec, items: list[Any], batched: bool) -> NDArray:
+def from_items(spec: TensorSpec, items: list[Any] | NDArray, batched: bool) -> NDArray:
+    if isinstance(items, np.ndarray) and items.dtype == spec.dtype:
+        return items if batched else items[0, ...]
     try:
         arrays = [np.asarray(item, object if is_text(spec) else spec.dtype) for item in items]
     except OverflowError:

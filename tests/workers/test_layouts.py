@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from orchestrator.workers import values
-from orchestrator.workers.layouts import layout_for, shared_layout
+from orchestrator.workers.layouts import layout_for, layout_of_rows, shared_layout
 from orchestrator.workers.rows import collate
 
 
@@ -23,8 +23,7 @@ def test_a_layout_agrees_with_the_codec_both_ways(make):
     layout = shared_layout(encoded(*items))
     stacked = layout.stack(encoded(*items))
     np.testing.assert_equal(stacked, collate(items, "stack"))
-    arrays = stacked.values() if isinstance(stacked, dict) else [stacked]
-    assert layout.encode(b"".join(array.tobytes() for array in arrays), 3) == encoded(*items)
+    assert layout_of_rows(stacked).part(stacked, 3) == encoded(*items)
 
 
 @pytest.mark.parametrize(
@@ -32,6 +31,11 @@ def test_a_layout_agrees_with_the_codec_both_ways(make):
 )
 def test_other_values_have_no_layout(item):
     assert layout_for(item) is None and shared_layout(encoded(item)) is None
+
+
+@pytest.mark.parametrize("stacked", [np.ones(2, ">f4"), np.ones((2, 0)), {None: np.ones(2)}, [1]])
+def test_rows_that_the_codec_would_write_otherwise_have_no_layout(stacked):
+    assert layout_of_rows(stacked) is None
 
 
 def test_values_that_differ_or_are_cut_short_share_no_layout():

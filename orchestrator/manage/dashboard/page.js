@@ -261,13 +261,13 @@ function draw(view) {
       "No stage is loaded. Call one, or launch with --serve."),
     section("Jobs", list(recent(view.jobs).map(jobRow)), "No jobs yet. Start one with orchestrator run."),
     section("Process groups", list(recent(view.groups ?? []).map(groupRow))),
+    section("Why things wait", list(reasons(view)), "Nothing is waiting."),
   );
   const machines = h(
     ".column",
     section("Nodes", list(nodes.map(nodeRow)), "No nodes. Add one with orchestrator join."),
     section("Pools", list((view.pools ?? []).map(poolRow))),
     section("Resources", list(view.resources.map(resourceRow))),
-    section("Why things wait", list(reasons(view)), "Nothing is waiting."),
   );
   fill(byId("state"), [pill(state, tone)]);
   fill(byId("view"), [tiles(view), work, machines]);

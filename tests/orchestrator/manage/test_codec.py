@@ -25,7 +25,8 @@ def model(dtype="float32", shape=(2,), batched=True, names=None):
     both = Signature(named=dict.fromkeys(names, spec)) if names else Signature(spec)
     stage = StageSpec("key", "m", batching=Batching(4))
     collate = "stack" if batched else None
-    step = Definition(stage, "", "", "", None, {}, "", b"", collate, inputs=both, outputs=both)
+    options = {"collate": collate, "inputs": both, "outputs": both}
+    step = Definition(stage, "", "", "", None, {}, "", b"", **options)
     return Model("m", [step])
 
 
