@@ -27,7 +27,8 @@ def ours(scene: Scene, deadline_s: float, history: bool = True) -> Cloud:
     fleet.market.quote("cloud", scene.offers)
     fleet.open("job", None, None)
     speeds, places = records(scene) if history else {}, {offer.id: 1 for offer in scene.offers}
-    while cloud.left:
+
+    def load() -> Load:
         measured = {name: m for name, m in cloud.machines.items() if m.age_s > BOOT_S}
         for machine in measured.values():
             speeds.setdefault(machine.offer.machine, Speed(machine.speed))
@@ -40,9 +41,11 @@ def ours(scene: Scene, deadline_s: float, history: bool = True) -> Cloud:
             speeds=speeds,
             node_speeds={name: machine.speed for name, machine in measured.items()},
         )
-        load = Load([need], {name: {"job": 1.0} for name in measured})
+        return Load([need], {name: {"job": 1.0} for name in measured})
+
+    while cloud.left:
         for now in (cloud.now + tenth / 10 for tenth in range(30)):  # a provider answers quickly
-            if not _exchange(fleet, cloud, load, now):
+            if not _exchange(fleet, cloud, load(), now):
                 break
         cloud.advance()
     return cloud
