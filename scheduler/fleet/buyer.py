@@ -19,8 +19,8 @@ from .specs import Need, Offer, Remark, Rules
 LEMON = 0.7  # a node under this part of its type's speed is judged by its own
 TWIN = 1.03  # offers this close in price share the launches
 SAFETY_BOOTS = 2.5  # kept in hand before a deadline: a late preemption costs one
-SAFETY_SHARE = 0.04  # of the time left, too
-SPOT_CUSHION = 0.04  # the same on spot nodes alone: time won now spares on-demand nodes later
+SAFETY_SHARE = 0.02  # of the time left, too, once on-demand nodes could not make up for a loss
+TOLERATED = 0.97  # a fleet is not cut back until it would need less than this part of the time
 SPARE_SHARE = 0.02  # of a budget, which is never spent on speed alone
 LAST_BOOTS = 1.6  # with less than this in hand, no more spot nodes are started
 PATIENCE = 1.08  # on-demand nodes wait until the time left is this times what they would need
@@ -65,7 +65,9 @@ class Buyer:
         choices = self._held_choices(need, held, shares, now) + self._new_choices(need, offers, now)
         if choices:
             wanted, kept, pressed = self._choose(need, task, choices, held, boot_s, now)
-            missing = [c for c, n in wanted.counts.items() if not c.held for _ in range(n)]
+            missing = wanted.missing
+            if need.deadline is not None:  # what room or quota there is should go to speed
+                missing.sort(key=lambda choice: -choice.speed)
             blocked = missing
             if pressed or not awaiting:
                 blocked = self._launch(need, missing, offers, now)
@@ -172,13 +174,13 @@ class Buyer:
             return wanted, wanted, False
         left_s = need.deadline - now
         rungs = _rungs_by(task, choices, room, money, left_s, boot_s, self._spot_is_best(need))
-        cushion = SPOT_CUSHION if rungs.waiting else SAFETY_SHARE
-        within_s = left_s * (1 - cushion) - SAFETY_BOOTS * boot_s
+        within_s = left_s * (1 if rungs.waiting else 1 - SAFETY_SHARE) - SAFETY_BOOTS * boot_s
         self.forecast = wanted = ladder.in_time(rungs.allowed, money, within_s)
         if not (rungs.waiting or self._warned or self._is_learning(need, held)):
             self._warn_if_late(need, wanted, rungs.allowed, left_s)
         pressed = not rungs.waiting and wanted.seconds > left_s - LAST_BOOTS * boot_s
-        return wanted, ladder.in_time(rungs.allowed, money, 0.97 * within_s - boot_s), pressed
+        kept = ladder.in_time(rungs.allowed, money, TOLERATED * within_s - boot_s)
+        return wanted, kept, pressed
 
     def _money(self, need: Need, choices: Sequence[Choice]) -> float:
         """What a plan may cost. One that used every cent would pause just short of its end."""
@@ -252,14 +254,15 @@ class Buyer:
         doubted = {choice.offer.pool for choice in missing if choice.most <= 1}
         for rental in self._rentals.all.values():
             blocked[rental.offer.pool] -= bool(rental.ending)
-        wanted, kept = ({n for c, k in plan.counts.items() for n in c.held[:k]} for plan in plans)
+        wanted, kept = (plan.held for plan in plans)
+        placed = wanted | kept
         # Nobody knows that an offer has capacity until it is asked, so swaps start small.
         swaps = len(held) if pressed else 1 + self._swapped
         self._swapped = 0
         for rental in sorted(held, key=lambda each: -each.offer.price):
             pool = rental.offer.pool
-            in_the_way = blocked[pool] > 0 and rental.name not in wanted
-            if not in_the_way and (rental.name in wanted | kept or pool in doubted):
+            in_the_way = blocked[pool] > 0 and rental.name not in (wanted if pressed else placed)
+            if not in_the_way and (rental.name in placed or pool in doubted):
                 rental.strikes = max(0, rental.strikes - 1)
             elif self._may_strike(need, rental, now) and (in_the_way or not pressed):
                 rental.strikes += self._rules.strikes if pressed else 1

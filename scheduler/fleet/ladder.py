@@ -19,6 +19,7 @@ HELD_DISCOUNT = 0.95  # a node that we hold is not swapped for a trifle
 GOOD_VALUE = 1.15  # times the best cost an item
 WORTH_BOOTING = 1.25  # the same, with boots and minimum billing counted
 SAME_COST = 1.02
+AS_GOOD_AS_FREE = 1.003  # what finishing before a deadline may cost
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +51,15 @@ class Rung:
     unit_cost: float = math.inf  # of an item that the rented nodes do
     margin: float = 0.0  # what the last move paid for an item
     steady_cost: float = math.inf  # of an item, once all have booted
+
+    @property
+    def held(self) -> set[str]:
+        return {name for choice, count in self.counts.items() for name in choice.held[:count]}
+
+    @property
+    def missing(self) -> list[Choice]:
+        """One for each node that would have to be launched."""
+        return [c for c, count in self.counts.items() if not c.held for _ in range(count)]
 
 
 def appraise(task: Task, counts: Mapping[Choice, int], margin: float = 0.0) -> Rung:
@@ -138,7 +148,7 @@ def in_time(rungs: Sequence[Rung], money: float, within_s: float) -> Rung:
     timely = [rung for rung in rungs if rung.seconds <= within_s and rung.cost <= money]
     if not timely:
         return fastest(rungs, money)
-    return fastest(timely, min(money, SAME_COST * min(rung.cost for rung in timely)))
+    return fastest(timely, min(money, AS_GOOD_AS_FREE * min(rung.cost for rung in timely)))
 
 
 def _uptime(choice: Choice, horizon_s: float) -> float:

@@ -43,12 +43,10 @@ class Leases:
 
     def first_s(self, account: str, offers: Sequence[Offer], now: float) -> float | None:
         """The lease for nodes that are launched together, or None if it would be too short."""
+        shortest_s, least = max(map(self.shortest_s, offers)), sum(map(self.least_cost, offers))
         while True:
             seconds = self._horizon_s(account, offers, now)
-            shortest_s = max(map(self.shortest_s, offers))
-            if seconds >= shortest_s and sum(map(self.least_cost, offers)) <= self._ledger.room(
-                account
-            ):
+            if seconds >= shortest_s and least <= self._ledger.room(account):
                 wanted_s = max(AT_RISK * seconds, 3 * shortest_s, SHORT_S)
                 return min(seconds, wanted_s, self._rules.boot_timeout_s)
             if len(offers) > 1 or not self._ledger.accounts[account].grow():

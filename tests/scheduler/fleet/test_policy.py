@@ -115,6 +115,20 @@ def test_a_deadline_waits_for_spot_and_then_falls_back_to_on_demand():
     assert min(machine.asked_at for machine in head.cloud.machines.values()) > 300
 
 
+def test_a_deadline_that_needs_a_mix_asks_for_speed_first_and_keeps_what_it_gets():
+    job = Job("job", 12_000, deadline=400)
+    head = head_for([offer("cheap", 50, "cloud", "middling"), ON_DEMAND], job, nodes=8)
+    head.cloud.speeds["middling"] = 3.0
+    for machine, speed in head.cloud.speeds.items():
+        head.speeds.add("stage", machine, "", speed)
+    steps(head, 100)
+    assert [order.offer.id for order in orders(head, specs.Launch)] == 4 * ["on-demand"] + 4 * [
+        "cheap"
+    ]
+    head.run()
+    assert job.ended_at <= 400
+
+
 def test_the_budget_outranks_the_deadline():
     job = Job("job", 4000, budget=170_000, deadline=180)
     head = head_for([SLOW, FAST], job, history=True).run()
