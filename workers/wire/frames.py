@@ -33,12 +33,26 @@ class ProtocolError(ConnectionError):
 @dataclass_transform()
 def message(cls: type[T]) -> type[T]:
     """Declare a message. Its class name is its identity on the wire."""
-    cls = attrs.define(cls)
+    # Compiling these two for each message would be a tenth of a command's start-up time.
+    for name, method in (("__eq__", _equal), ("__repr__", _text)):
+        setattr(cls, name, vars(cls).get(name, method))
+    cls = attrs.define(cls, eq=False, repr=False)
     tag = zlib.crc32(cls.__name__.encode())
     if tag in _kinds and _kinds[tag].__module__ != cls.__module__:
         raise TypeError(f"{cls} and {_kinds[tag]} have the same tag.")
     _tags[cls], _kinds[tag] = tag, cls
     return cls
+
+
+def _equal(one: Any, other: Any) -> bool:
+    return type(one) is type(other) and all(
+        getattr(one, field.name) == getattr(other, field.name) for field in attrs.fields(type(one))
+    )
+
+
+def _text(sent: Any) -> str:
+    shown = (field.name for field in attrs.fields(type(sent)) if field.repr)
+    return f"{type(sent).__name__}({', '.join(f'{n}={getattr(sent, n)!r}' for n in shown)})"
 
 
 def tag_of(kind: type) -> int:
