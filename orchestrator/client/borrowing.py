@@ -43,7 +43,8 @@ class Borrower:
 
     def call(self, route: Route, value: bytes | values.Encoded, terms: Terms) -> Any:
         """The call's result, or `NOT_RUN`."""
-        if terms.affinity is not None or terms.select is not None or not self._lock.acquire(False):
+        needs_head = terms.affinity is not None or terms.select is not None or terms.timeout_s == 0
+        if needs_head or not self._lock.acquire(False):
             return NOT_RUN
         try:
             now, this = time.monotonic(), (route, terms.priority)
@@ -62,9 +63,9 @@ class Borrower:
             self._lock.release()
 
     def give_back(self) -> None:
-        """End the loan, so that the head has counted its calls."""
+        """End the loan, so that the head has counted its calls and has its slot back."""
         if self._pipes is not None and self._lock.acquire(False):
-            self._drop(wait_s=direct.IDLE_S)
+            self._drop(wait_s=CHECK_EVERY_S)
             self._lock.release()
 
     def _borrow(self, route: Route, terms: Terms) -> None:

@@ -215,6 +215,7 @@ class Cluster:
         """
         programs = groups.programs_of(argv, n, host, cwd)
         setting = groups.setting_of(env, cpus_per_rank, gpus_per_rank)
+        self._session.borrower.give_back()  # the group may need its slot
         return self._groups.spawn(programs, setting, per_node, wait, groups.reader_of(input), tag)
 
     def finish(self) -> None:

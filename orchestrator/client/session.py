@@ -73,10 +73,10 @@ class Session:
         self._known: dict[Any, tuple[Route, list[Shipment]]] = {}  # by the user's own object
         self._has_shipped = False
         self.connection = Connection(endpoint, name, patience_s, self.core, self._place_soon)
-        self._borrower = Borrower(self.connection, self._pool)
+        self.borrower = Borrower(self.connection, self._pool)
 
     def ask(self, command: object) -> Any:
-        self._borrower.give_back()
+        self.borrower.give_back()
         return self.connection.ask(command)
 
     def close(self) -> None:
@@ -126,7 +126,7 @@ class Session:
 
     def call(self, route: Route, value: object, terms: Terms) -> Any:
         payload, form = capture(value)
-        result = self._borrower.call(route, payload, terms)
+        result = self.borrower.call(route, payload, terms)
         if result is NOT_RUN:
             return self.result(self._start(route, payload, form, terms, None, blocking=True))
         return result

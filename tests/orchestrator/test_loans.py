@@ -114,6 +114,17 @@ def test_a_timeout_stops_the_runner_and_is_counted(borrower, gate):
     until(lambda: borrower.counts() == (borrower.succeeded, 1), "the counts")
 
 
+def test_a_call_with_no_time_never_runs(borrower, gate):
+    borrower.call_lent({})
+    with pytest.raises(orc.Timeout, match="queued"):
+        borrower.call(gate.order("never"), timeout=0)
+
+
+def test_a_borrower_can_spawn_on_the_slot_that_it_was_lent(borrower):
+    borrower.call_lent({})
+    assert borrower.cluster.spawn(["true"], wait=False).wait() == [0]
+
+
 def test_a_call_whose_runner_dies_runs_again_and_no_count_is_lost(borrower):
     borrower.call_lent({})
 

@@ -45,7 +45,7 @@ single = orc.stage(obey, name="single", instances=1)
 
 def race(cluster):
     """How many calls A and B have completed by the time that one has been sent 80."""
-    done, order = {A: 0, B: 0}, {"sleep": 0.1}
+    done, order = {A: 0, B: 0}, {"sleep": 0.04}
     for stage in done:
         cluster.deploy(stage)
     flying = {cluster.submit(stage, order): stage for _ in range(8) for stage in done}
