@@ -61,6 +61,14 @@ def collect(modules: Iterable[str]) -> dict[str, File]:
     return files
 
 
+def roots(files: dict[str, File]) -> tuple[bytes, ...]:
+    """The user's own folders that Python imports from, in its order."""
+    searched = (Path(os.path.abspath(place)) for place in sys.path)
+    own = [str(path) for path in searched if not _is_library(path)]
+    own += sorted(file.root for file in files.values())  # an editable install may not be listed
+    return tuple(map(os.fsencode, dict.fromkeys(own)))
+
+
 def archive(files: dict[str, File]) -> bytes:
     """Equal files give equal bytes."""
     buffer = io.BytesIO()
@@ -133,10 +141,14 @@ def _locations(name: str) -> list[Path]:
     return [path for path in paths if not _is_installed(path)]
 
 
-def _is_installed(path: Path) -> bool:
+def _is_library(path: Path) -> bool:
     if {"site-packages", "dist-packages"} & set(path.parts):
         return True
-    if any(path.is_relative_to(root) for root in _library_roots()):
+    return any(path.is_relative_to(root) for root in _library_roots())
+
+
+def _is_installed(path: Path) -> bool:
+    if _is_library(path):
         return True
     # A package with compiled parts cannot be shipped as source; the worker needs its own.
     return (path / "__init__.py").is_file() and next(path.rglob("*.cpython-*.so"), None) is not None

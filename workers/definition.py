@@ -45,7 +45,7 @@ class Definition:
     bound: dict[str, Bound]
     python: str  # the minor version that made the pickle, if it holds bytecode
     cwd: bytes  # the client's, which runners adopt where it exists
-    roots: tuple[bytes, ...] = ()  # the client's folders that the bundle's modules came from
+    roots: tuple[bytes, ...] = ()  # the client's own folders of modules
     collate: Collate | None = None  # None: the body takes single items
     host_arrays: bool = False
     execution_timeout_s: float | None = None

@@ -1,7 +1,8 @@
 """Importing a bundle's modules in a runner.
 
 Their code always comes from the bundle, so that an edit cannot change a running job. But where
-this machine has the user's own folder, `__file__` points there, so that data beside it is found.
+this machine has the user's own folder, `__file__` points there, so that data beside it is found;
+and what the bundle lacks, such as compiled code or a module that a pickle names, comes from there.
 """
 
 from __future__ import annotations
@@ -15,9 +16,12 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 
-def mount(folder: Path, roots: Sequence[bytes]) -> None:
-    """Make an unpacked bundle importable, ahead of everything else."""
+def mount(folder: Path | None, roots: Sequence[bytes]) -> None:
+    """Put an unpacked bundle ahead of everything else, and the user's own folders behind."""
     homes = [path for root in roots if (path := Path(os.fsdecode(root))).is_dir()]
+    sys.path += map(str, homes)
+    if folder is None:
+        return
     kernels = (*folder.rglob("*.cu"), *folder.rglob("*.cuh"))  # are read through `__file__`
     if homes and all(_original(kernel, folder, homes)[1] for kernel in kernels):
 
@@ -55,6 +59,8 @@ class _Finder(FileFinder):
             if original is not None:
                 spec.origin = str(original)
                 spec.loader = _Loader(fullname, original, copy, original if is_same else copy)
+                if spec.submodule_search_locations is not None:
+                    spec.submodule_search_locations.append(str(original.parent))
         return spec
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from .definition import Bound
 from .errors import ConfigError, Error
+from .importer import mount
 from .records import with_records
 from .stage import read_only, split_arguments
 from .wire.messages import Assignment
@@ -47,11 +48,12 @@ def load(
         )
     with contextlib.suppress(OSError):
         os.chdir(definition.cwd)  # so that relative paths mean what they did to the user
+    folder = None
     if definition.bundle is not None:
         from .bundle import extract
-        from .importer import mount
 
-        mount(extract(artifacts / definition.bundle), definition.roots)
+        folder = extract(artifacts / definition.bundle)
+    mount(folder, definition.roots)
     _importing.append(definition.spec.name)
     try:
         target, gpu_target, arguments = pickle.loads((artifacts / definition.code).read_bytes())

@@ -80,9 +80,9 @@ def ship(stage: Stage) -> Shipment:
         artifacts[bundle_digest := digest_of(zipped)] = zipped
     behaviour = _digest(digest_of(steady), bundle_digest, sorted(bound.items()))
     identity = _digest(behaviour, options)
-    cwd, roots = os.getcwdb(), tuple(sorted({os.fsencode(file.root) for file in files.values()}))
+    cwd, homes = os.getcwdb(), sorted({file.root for file in files.values()})
     definition = Definition(
-        spec=options.spec(_digest(identity, cwd, roots)[:32]),
+        spec=options.spec(_digest(identity, cwd, homes)[:32]),
         identity=identity,
         behaviour=behaviour,
         code=code_digest,
@@ -90,7 +90,7 @@ def ship(stage: Stage) -> Shipment:
         bound=bound,
         python=PYTHON if pickler.has_bytecode else "",
         cwd=cwd,
-        roots=roots,
+        roots=bundle.roots(files),
         collate=options.batch.collate if options.batch else None,
         host_arrays=options.arrays == "numpy",
         execution_timeout_s=options.execution_timeout,

@@ -1,3 +1,4 @@
+import py_compile
 import textwrap
 
 import numpy as np
@@ -81,7 +82,7 @@ def test_notebook_may_use_the_caches_of_functools(cluster):
     assert cluster.call(notebook["Model"], 1) == (102_334_156, 50)
 
 
-def test_script_with_no_main_guard_ships_its_modules_which_find_the_data_beside_them(tmp_path):
+def test_script_with_no_main_guard_ships_its_modules_which_find_what_lies_beside_them(tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/__init__.py").touch()
     (tmp_path / "lib/words.txt").write_text("data")
@@ -90,13 +91,15 @@ def test_script_with_no_main_guard_ships_its_modules_which_find_the_data_beside_
         "BESIDE = pathlib.Path(__file__).with_name('words.txt').read_text()\n"
         "RESOURCE = (importlib.resources.files('lib') / 'words.txt').read_text()\n"
     )
+    (tmp_path / "unseen.py").write_text("WORD = 'found'")
+    py_compile.compile(tmp_path / "unseen.py", tmp_path / "lib/compiled.pyc")
     code = """
-        import pathlib, orchestrator as orc
+        import pathlib, pickle, orchestrator as orc
         def find(_):
             pathlib.Path("lib/late.py").write_text("raise SystemExit('edited in mid-job')")
-            from lib import late
-            return late.BESIDE, late.RESOURCE
+            from lib import compiled, late
+            return late.BESIDE, late.RESOURCE, compiled.WORD, pickle.loads(b"cunseen\\nWORD\\n.")
         with orc.local(cpus=1) as cluster:
             print(*cluster.call(find, None))
     """
-    assert python(code, tmp_path) == "data data\n"
+    assert python(code, tmp_path) == "data data found found\n"
