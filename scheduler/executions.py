@@ -10,7 +10,7 @@ from .effects import Execute, Recall, Status, StopInstance
 from .events import Finished
 from .jobs import Jobs
 from .queues import Batch
-from .state import Execution, Instance, Leg, Seat, Stage, World
+from .state import Execution, Instance, Leg, Node, Seat, Stage, World
 
 SPEED_MEMORY = 0.7  # the weight of the past in an instance's measured speed
 TIMER_LATENESS_S = 0.005  # made up for, or a high rate would never be reached
@@ -24,6 +24,7 @@ class Executions:
         self.freed_global = False
         # What could still give way (chunks, and batches sent ahead), by priority.
         self._yielding: dict[float, dict[Execution, None]] = {}
+        self._global_way_made: dict[float, int] = {}
 
     def start(self, instance: Instance, work: Batch | Leg, priority: float) -> None:
         """Send work to an instance: to run now if it is idle, or else to run next."""
@@ -99,16 +100,15 @@ class Executions:
 
     def make_way(self, stage: Stage, priority: float) -> None:
         """Recall less urgent work from the nodes where this stage has instances."""
-        if self._yielding and max(self._yielding) > priority:
-            nodes = {instance.seat.node for instance in stage.instances}
-            self._recall_below(priority, lambda held: held.node in nodes)
+        if self._yielding:
+            self._recall_below(priority, stage.way_made, lambda held: _hosts(held.node, stage))
 
     def make_way_at(self, seat: Seat, priority: float) -> None:
         """Recall less urgent work that holds what this seat needs."""
         if not self._yielding or max(self._yielding) <= priority:
             return
         if seat.is_global:
-            self._recall_below(priority, lambda held: held.is_global)
+            self._recall_below(priority, self._global_way_made, lambda held: held.is_global)
         for instance in seat.node.instances:
             for execution in instance.executions:
                 if execution.priority > priority:
@@ -228,9 +228,18 @@ class Executions:
             if not level:
                 del self._yielding[execution.priority]
 
-    def _recall_below(self, priority: float, in_the_way: Callable[[Seat], bool]) -> None:
+    def _recall_below(
+        self, priority: float, seen: dict[float, int], in_the_way: Callable[[Seat], bool]
+    ) -> None:
+        """`seen` has each level's newest execution at the last look, so none is looked at twice."""
         for level in [level for level in self._yielding if level > priority]:
-            for execution in list(self._yielding.get(level, ())):
+            last, new = seen.get(level, 0), []
+            for execution in reversed(self._yielding[level]):
+                if execution.id <= last:
+                    break
+                new.append(execution)
+            for execution in reversed(new):
+                seen[level] = execution.id
                 if in_the_way(execution.instance.seat):
                     self.recall(execution)
 
@@ -245,6 +254,10 @@ class Executions:
 
     def _kill(self, execution: Execution) -> None:
         self.stop(execution.instance, "it was stopped to end cancelled work")
+
+
+def _hosts(node: Node, stage: Stage) -> bool:
+    return any(instance in stage.instances for instance in node.instances)
 
 
 def _is_abandoned(execution: Execution) -> bool:

@@ -170,6 +170,7 @@ class Placement:
         world.instances[instance.id] = instance
         node.instances[instance] = stage.instances[instance] = None
         stage.loading += 1
+        stage.way_made.clear()  # what runs on this node may now be in its way
         seat.count += 1
         lane.count += 1
         index = None if gpu is None else gpu.index

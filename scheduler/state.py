@@ -67,6 +67,7 @@ class Stage:
     obstructing: dict[Node, None] = attrs.Factory(dict)  # where its reservation stops others
     single: dict[Instance, None] = attrs.Factory(dict)  # busy, with nothing sent ahead
     ahead: dict[Execution, None] = attrs.Factory(dict)  # sent, not started, not recalled
+    way_made: dict[float, int] = attrs.Factory(dict)  # by priority: the last execution looked at
     busy_speed: float = 0.0  # rows a second of the instances that run chunks
     busy_rows: int = 0
     job_turn: bool = False  # a job goes next if it ties with calls
