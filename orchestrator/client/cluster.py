@@ -14,6 +14,7 @@ from orchestrator.head.config import HeadConfig
 from orchestrator.scheduler.specs import DEFAULT_PRIORITY, Settings
 from orchestrator.workers import units
 from orchestrator.workers.errors import ClusterLost, Error
+from orchestrator.workers.loader import refuse_while_importing
 from orchestrator.workers.stage import name_of
 from orchestrator.workers.wire import commands
 
@@ -301,6 +302,7 @@ def local(
 
 
 def private(config: HeadConfig) -> Cluster:
+    refuse_while_importing()
     config.owner_pid = os.getpid()
     head = BackgroundHead(config)
     with contextlib.ExitStack() as on_failure:

@@ -1,7 +1,10 @@
+import importlib
+import os
 import py_compile
 import textwrap
 
 import numpy as np
+import pytest
 
 import orchestrator as orc
 from orchestrator.workers.shipping import ship
@@ -103,3 +106,14 @@ def test_script_with_no_main_guard_ships_its_modules_which_find_what_lies_beside
             print(*cluster.call(find, None))
     """
     assert python(code, tmp_path) == "data data found found\n"
+
+
+def test_module_that_starts_a_cluster_is_told_to_use_a_main_guard(cluster, tmp_path, monkeypatch):
+    (tmp_path / "unguarded.py").write_text(
+        "import os, orchestrator as orc\n"
+        "def work(x): return x\n"
+        f"if os.getpid() != {os.getpid()}: orc.local(cpus=1).close()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(orc.StageError, match="under `if __name__"):
+        cluster.call(importlib.import_module("unguarded").work, 1)
