@@ -152,9 +152,11 @@ class Transfers:
     def _pinned(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """Its memory returns to CuPy's pinned pool, for the next batch, with its last view."""
         pageable = np.empty(shape, dtype)
-        if not 0 < pageable.nbytes <= MAX_PINNED_BYTES:
-            return pageable
-        return np.ndarray(shape, dtype, self._cupy.cuda.alloc_pinned_memory(pageable.nbytes))
+        if 0 < pageable.nbytes <= MAX_PINNED_BYTES:
+            with contextlib.suppress(RuntimeError):  # the host may allow no more to be pinned
+                memory = self._cupy.cuda.alloc_pinned_memory(pageable.nbytes)
+                return np.ndarray(shape, dtype, memory)
+        return pageable
 
     def _event(self) -> Any:
         return self._cupy.cuda.Event(disable_timing=True)

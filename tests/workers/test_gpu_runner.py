@@ -118,6 +118,16 @@ def test_a_batch_sent_ahead_is_copied_in_while_the_one_before_computes(gpu, tmp_
     assert "body" in second.result()[1]
 
 
+def test_a_host_that_can_pin_nothing_copies_through_ordinary_memory(gpu):
+    @orc.stage(device="gpu")
+    def unpinned(x):
+        orc.device().xp.cuda.machine.can_pin = False
+        return x + 1
+
+    for size in (3, 5000):
+        np.testing.assert_array_equal(gpu.call(unpinned, np.zeros(size)), np.ones(size))
+
+
 def test_out_of_memory_splits_the_batch_and_fails_only_what_cannot_fit(gpu):
     @orc.stage(device="gpu", batch=orc.Batch(8, wait=60))
     def greedy(megabytes):
