@@ -24,9 +24,8 @@ Fetch = Callable[[], Rows]
 
 class Executor:
     def __init__(self, definition: Definition, body: Callable[[Any], Any]) -> None:
-        self._definition = definition
+        self.definition = definition
         self._body = body
-        self.stacks = definition.collate == "stack"
         self._subject = f"Stage {definition.spec.name!r}"
 
     def run(self, fetch: Fetch, rows: Rows) -> Rows:
@@ -34,12 +33,13 @@ class Executor:
 
         `fetch` gives those rows afresh, for when they have to be tried again.
         """
-        if self.stacks and isinstance(rows, Stacked) and self._takes_whole(rows):
+        how = self.definition.collate
+        if how == "stack" and isinstance(rows, Stacked) and self._takes_whole(rows):
             try:
                 return self._checked(uncollate(self._call(rows.value), len(rows)))
             except (Exception, SystemExit) as error:
                 positions = list(range(len(rows)))
-                return self._recover(error, positions, items_of(fetch()), self._definition.retries)
+                return self._recover(error, positions, items_of(fetch()), self.definition.retries)
         results = list(items_of(rows))
         groups = self._groups(results)
         pristine: list[Any] | None = None
@@ -48,7 +48,7 @@ class Executor:
                 done = self._attempt([results[at] for at in positions])
             except (Exception, SystemExit) as error:
                 pristine = pristine or items_of(fetch())
-                done = self._recover(error, positions, pristine, self._definition.retries)
+                done = self._recover(error, positions, pristine, self.definition.retries)
             if len(positions) == len(results):
                 return done
             # A copy, because the body may reuse its result's memory for the next group.
@@ -68,12 +68,12 @@ class Executor:
 
     def _takes_whole(self, rows: Stacked) -> bool:
         """Whether these rows are just what collating their items would give."""
-        inputs = self._definition.inputs
-        return _all_arrays(rows.value) and (inputs is None or rows_match(inputs, rows.value))
+        inputs = self.definition.inputs
+        return _all_arrays(rows.value) if inputs is None else rows_match(inputs, rows.value)
 
     def _groups(self, items: list[Any]) -> list[list[int]]:
         """Which items can run together. Those that may not run are replaced by failures."""
-        how, inputs = self._definition.collate, self._definition.inputs
+        how, inputs = self.definition.collate, self.definition.inputs
         groups: dict[Hashable, list[int]] = {}
         for at, item in enumerate(items):
             if inputs is not None:
@@ -83,7 +83,7 @@ class Executor:
         return list(groups.values())
 
     def _attempt(self, items: list[Any]) -> Rows:
-        how = self._definition.collate
+        how = self.definition.collate
         if how is None:
             return self._checked([self._call(items[0])])
         return self._checked(uncollate(self._call(collate(items, how)), len(items)))
@@ -109,14 +109,14 @@ class Executor:
         return results
 
     def _call(self, argument: Any) -> Any:
-        limit_s = self._definition.execution_timeout_s
+        limit_s = self.definition.execution_timeout_s
         if limit_s is None:
             return self._body(argument)
         with watchdog.limit(limit_s):
             return self._body(argument)
 
     def _checked(self, rows: Rows) -> Rows:
-        outputs = self._definition.outputs
+        outputs = self.definition.outputs
         if outputs is None:
             return rows
         if isinstance(rows, Stacked) and rows_match(outputs, rows.value):

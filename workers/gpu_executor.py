@@ -84,7 +84,7 @@ class CupyExecutor(FrameworkExecutor):
         """Start copying the rows in, if they make one call of the body. It runs no user code."""
         flight = Flight(fetch, rows)
         # A time limit has to span the body and its kernels, and nothing of another batch.
-        if self._definition.execution_timeout_s is None:
+        if self.definition.execution_timeout_s is None:
             with contextlib.suppress(MemoryError, RuntimeError):  # `run` will try, and halve
                 for argument in self._sole_argument(rows):
                     flight.upload = self._transfers.upload(argument)
@@ -104,7 +104,7 @@ class CupyExecutor(FrameworkExecutor):
             return flight.results
         try:
             result = self._transfers.collect(flight.download)
-            is_batch = self._definition.collate is not None
+            is_batch = self.definition.collate is not None
             return self._checked(uncollate(result, len(flight.rows)) if is_batch else [result])
         except Exception as error:
             flight.download = None
@@ -125,8 +125,8 @@ class CupyExecutor(FrameworkExecutor):
             yield label, time.monotonic(), self.land(flight)
 
     def _sole_argument(self, rows: Rows) -> Iterator[Any]:
-        how = self._definition.collate
-        if self.stacks and isinstance(rows, Stacked) and self._takes_whole(rows):
+        how = self.definition.collate
+        if how == "stack" and isinstance(rows, Stacked) and self._takes_whole(rows):
             yield rows.value
             return
         items = list(items_of(rows))
@@ -145,7 +145,7 @@ class CupyExecutor(FrameworkExecutor):
 
     def _retry(self, flight: Flight, error: BaseException) -> Rows:
         positions = list(range(len(flight.rows)))
-        return self._recover(error, positions, items_of(flight.fetch()), self._definition.retries)
+        return self._recover(error, positions, items_of(flight.fetch()), self.definition.retries)
 
     def _recover(
         self, error: BaseException, positions: list[int], pristine: list[Any], retries: int

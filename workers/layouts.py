@@ -7,6 +7,7 @@ bytes in the same places.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,8 +27,18 @@ Spec = tuple[str | None, np.dtype[Any], tuple[int, ...]]  # a key, a dtype and a
 class Field:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     start: int
     stop: int
+    is_scalar: bool
+
+    @classmethod
+    def of(cls, array: Any, start: int) -> Field:
+        shape = array.shape
+        strides = tuple(array.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(
+            array.dtype, shape, strides, start, start + array.nbytes, type(array) is not np.ndarray
+        )
 
 
 @attrs.frozen(eq=False)
@@ -52,16 +63,25 @@ class Layout:
                 at += step
         return [b"".join(row) for row in rows]
 
+    def decode(self, encoded: bytes) -> Any:
+        arrays = {}
+        for key, each in self.fields.items():
+            array = np.ndarray(each.shape, each.dtype, encoded, each.start)
+            arrays[key] = array[()] if each.is_scalar else array.copy()
+        return arrays.get(None, arrays)
+
     def part(self, stacked: Any, count: int) -> list[bytes]:
-        """The inverse of `stack`."""
+        """The inverse of `stack`; or with a count of 1, of `decode`."""
         arrays = stacked.values() if type(stacked) is dict else (stacked,)
         return self.encode(b"".join([array.tobytes() for array in arrays]), count)
 
     def stack(self, encoded: Sequence[Any]) -> Any:
         """The values as one, whose arrays have a new first axis."""
-        table = np.frombuffer(b"".join(encoded), np.uint8).reshape(len(encoded), -1)
+        joined, count = b"".join(encoded), len(encoded)
         arrays = {
-            key: table[:, each.start : each.stop].copy().view(each.dtype).reshape(-1, *each.shape)
+            key: np.ndarray(
+                (count, *each.shape), each.dtype, joined, each.start, (self.size, *each.strides)
+            ).copy()
             for key, each in self.fields.items()
         }
         return arrays.get(None, arrays)
@@ -87,6 +107,16 @@ def layout_of_rows(stacked: Any) -> Layout | None:
     return layout_with(*specs)
 
 
+def layout_of_dict(item: dict[Any, Any]) -> Layout | None:
+    """A quick `layout_for`, which leaves out dicts that hold scalars."""
+    specs = []
+    for key, array in item.items():
+        if type(key) is not str or not (_is_plain(array) and array.ndim):
+            return None
+        specs.append((key, array.dtype, array.shape))
+    return layout_with(*specs)
+
+
 def layout_for(item: Any) -> Layout | None:
     """None unless the item is a numeric array or scalar, or a dict of them, with none empty."""
     arrays = item if type(item) is dict else {None: item}
@@ -99,7 +129,7 @@ def layout_for(item: Any) -> Layout | None:
         return None
     base = len(encoded.head)
     fields = {
-        key: Field(array.dtype, array.shape, base + offset, base + offset + array.nbytes)
+        key: Field.of(array, base + offset)
         for key, (offset, array) in zip(arrays, encoded.buffers, strict=True)
     }
     return Layout(encoded.head, fields, encoded.size, form_number(item))

@@ -51,7 +51,7 @@ class Lending:
         def run(payload: m.Payload) -> tuple[int, m.Payload]:
             # A borrower that calls again has its last result. An earlier borrower may not yet.
             self._payloads.release(keep=0 if report.timings else 1)
-            fetch = functools.partial(self._payloads.rows, [payload], self._executor.stacks)
+            fetch = functools.partial(self._payloads.rows, [payload], self._executor.definition)
             began = time.monotonic()
             try:
                 rows = fetch()

@@ -14,8 +14,9 @@ from orchestrator.scheduler.effects import Status
 from . import values
 from .blobs import INLINE_BYTES, open_for_writing
 from .courier import Courier
+from .definition import Definition
 from .errors import suggestion
-from .layouts import layout_of_rows, shared_layout
+from .layouts import layout_of_dict, layout_of_rows, shared_layout
 from .rows import Failed, Rows, Stacked, form_number, items_of, number_of
 from .wire import messages as m
 from .wire.channel import Channel
@@ -33,6 +34,8 @@ def capture(value: Any) -> tuple[bytes | values.Encoded, int]:
     """A small value's bytes, or a large one's encoding, and its form."""
     if type(value) is np.ndarray and (known := _small_array(value.dtype, value.shape)):
         return known[0] + value.tobytes(), known[1]
+    if type(value) is dict and (layout := layout_of_dict(value)) and layout.size < INLINE_BYTES:
+        return layout.part(value, 1)[0], layout.form
     encoded = values.encode(value)
     return encoded.to_bytes() if encoded.size < INLINE_BYTES else encoded, form_number(value)
 
@@ -64,10 +67,13 @@ class Payloads:
         except ValueError as error:
             return Failed(str(error))
 
-    def rows(self, payloads: Sequence[m.Payload], stack: bool) -> Rows:
-        """With `stack`, small values that are alike become one without each being decoded."""
-        if stack and (layout := shared_layout(payloads)):
-            return Stacked(layout.stack(payloads), len(payloads))
+    def rows(self, payloads: Sequence[Any], definition: Definition) -> Rows:
+        """Small values that are alike skip the codec. Others' layouts are not worth learning."""
+        stacks = definition.collate == "stack"
+        if (stacks or definition.inputs) and (layout := shared_layout(payloads)):
+            if stacks:
+                return Stacked(layout.stack(payloads), len(payloads))
+            return list(map(layout.decode, payloads))
         return [self.value(payload) for payload in payloads]
 
     def store(self, encoded: values.Encoded) -> m.Payload:

@@ -135,7 +135,7 @@ class Runner:
         self._chunks.run(work, lambda: self._inbox.is_recalled(work.execution), report)
 
     def _decode(self, payloads: list[m.Payload]) -> Rows:
-        return self._payloads.rows(payloads, self._executor.stacks)
+        return self._payloads.rows(payloads, self._assignment.definition)
 
     def _is_lost(self, payload: m.Payload) -> bool:
         try:

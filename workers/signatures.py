@@ -19,13 +19,12 @@ def mismatch(signature: Signature, item: Any, side: str) -> str | None:
     """How `item` departs from the signature, if it does. `side` is "input" or "output"."""
     if signature.bare is not None:
         return _mismatch(signature.bare, item, f"its {side}")
-    names = ", ".join(map(repr, signature.named))
     if type(item) is not dict:
-        return f"its {side} must be a dict of {names}, but is {_describe(item)}."
+        return f"its {side} must be a dict of {_names(signature)}, but is {_describe(item)}."
     for name in item:
         if name not in signature.named:
             hint = suggestion(str(name), signature.named)
-            return f"its {side} has {name!r}, which is not one of {names}.{hint}"
+            return f"its {side} has {name!r}, which is not one of {_names(signature)}.{hint}"
     for name, spec in signature.named.items():
         if name not in item:
             return f"its {side} lacks {name!r}."
@@ -58,10 +57,10 @@ def _has_shape(wanted: _Shape, shape: _Shape) -> bool:
 
 
 def _mismatch(spec: TensorSpec, value: Any, subject: str) -> str | None:
-    if dtypes.is_tensor(value):
-        value = dtypes.to_numpy(value)
     if type(value) is np.ndarray and _fits(spec.dtype, spec.shape, value.dtype, value.shape):
         return None
+    if dtypes.is_tensor(value):
+        value = dtypes.to_numpy(value)
     shape = _shape_if_typed(spec, value)
     if shape is not None and _has_shape(spec.shape, shape):
         return None
@@ -79,6 +78,10 @@ def _shape_if_typed(spec: TensorSpec, value: Any) -> tuple[int, ...] | None:
     if is_array:
         return tuple(value.shape) if value.dtype.name == spec.dtype else None
     return () if np.dtype(spec.dtype).kind in _PYTHON_KINDS.get(type(value), "") else None
+
+
+def _names(signature: Signature) -> str:
+    return ", ".join(map(repr, signature.named))
 
 
 def _describe(value: Any) -> str:

@@ -110,7 +110,11 @@ class InferenceClient(RawClient):
 
     def __init__(self, port: int, model: str, headers: str = "") -> None:
         super().__init__(port, f"/v2/models/{model}/infer", headers)
+        self._model, self._headers = model, headers
         self._rows = [] if model == "echo" else [1]
+
+    def stock(self) -> "StockClient":
+        return StockClient(self._port, self._model, self._headers)
 
     def head(self, size: int) -> bytes:
         tensor = {"name": "x", "shape": [*self._rows, size], "datatype": "FP32"}
@@ -126,6 +130,23 @@ class InferenceClient(RawClient):
 
     def skip(self, head: bytes) -> int:
         return _number(head, b"\ninference-header-content-length:")
+
+
+class StockClient:
+    """Triton's own client, as users call it."""
+
+    def __init__(self, port: int, model: str, headers: str) -> None:
+        import tritonclient.http
+
+        self._input = tritonclient.http.InferInput
+        self._client = tritonclient.http.InferenceServerClient(f"127.0.0.1:{port}")
+        self._model = model
+        self._headers = [line.split(": ") for line in headers.splitlines()]
+
+    def echo(self, array: np.ndarray) -> np.ndarray:
+        x = self._input("x", [array.size], "FP32").set_data_from_numpy(array)
+        result = self._client.infer(self._model, [x], headers=dict(self._headers))
+        return result.as_numpy(result.get_response()["outputs"][0]["name"])
 
 
 def _number(head: bytes, field: bytes) -> int:

@@ -63,6 +63,7 @@ def streamed(side: Side, model: str, in_flight: int) -> float:
 
 WORKLOADS: dict[str, Callable[[Side], float]] = {
     "latency": lambda side: sequential(side, 16) * 1e6,
+    "stock": lambda side: sequential(side.stock(), 16) * 1e6,  # HTTP sides only
     "small": lambda side: streamed(side, "small", 256),
     "model": lambda side: streamed(side, "mlp", 64),
     "1MiB": lambda side: 2**20 / sequential(side, 2**18) / 1e6,

@@ -37,6 +37,7 @@ ROWS = (
     Row("16 MiB arrays, one host", "MB/s", "16MiB", "ours", ("ray",), 1.5, shown=PEERS),
     Row("16 MiB arrays over plain TCP", "MB/s", "16MiB", "ours, tcp", ("socket",), 0.8),
     Row("Small calls over HTTP", "calls/s", "small", "ours, http", ("triton",), 1),
+    Row("Latency from tritonclient", "µs", "stock", "ours, http", ("triton",), 1, True),
     Row("Start to first result", "s", "start", "ours", ("dask",), 1, True, PEERS),
     Row("Idle memory", "MB", "memory", "ours", ("dask",), 1, True, PEERS),
     Row("Head CPU for a call", "µs", "head", "200 workers", ("2 workers",), 1.25, True),
@@ -84,7 +85,8 @@ def chart(figures: Figures, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 11), layout="constrained")
-    for axes, row in zip(figure.subplots(5, 2).flat, ROWS, strict=True):
+    for at, row in enumerate(ROWS):
+        axes = figure.add_subplot(-(-len(ROWS) // 2), 2, at + 1)
         medians = _medians(row, figures)
         colours = ["#2563eb" if side == row.ours else "#9ca3af" for side in medians]
         bars = axes.barh(list(medians), list(medians.values()), color=colours)

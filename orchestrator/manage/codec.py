@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import attrs
@@ -42,7 +42,7 @@ class _TensorParameters(msgspec.Struct, frozen=True):
 
 class _Input(msgspec.Struct, frozen=True):
     name: str
-    shape: Annotated[list[_Count], msgspec.Meta(max_length=32)]
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=32)]
     datatype: str
     data: list[Any] | None = None
     parameters: _TensorParameters = _TensorParameters()
@@ -63,10 +63,10 @@ class _Parameters(msgspec.Struct, frozen=True):
 
 
 class _Header(msgspec.Struct, frozen=True):
-    inputs: list[_Input]
+    inputs: tuple[_Input, ...]
     id: Annotated[str, msgspec.Meta(max_length=1024)] | None = None
     parameters: _Parameters = _Parameters()
-    outputs: list[_Output] | None = None
+    outputs: tuple[_Output, ...] | None = None
 
 
 _decode_header = msgspec.json.Decoder(_Header).decode
@@ -100,6 +100,7 @@ class Order:
     terms: Terms
     outputs: tuple[str, ...]
     in_json: frozenset[str]  # the outputs that do not go in binary
+    inputs: tuple[_Input, ...]  # without their data
     verbatim: _Verbatim | None
 
 
@@ -109,11 +110,11 @@ def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], in
     split = _json_length(request, len(body))
     # A client in a loop sends the same JSON before different bytes.
     recurring = split < REMEMBER_BELOW_BYTES and split < len(body)
-    order, inputs = (_remembered_order if recurring else _order)(model, body[:split])
+    order, data = (_remembered_read if recurring else _read)(model, body[:split])
     raw, verbatim = memoryview(body)[split:], order.verbatim
     if verbatim is not None and len(raw) == verbatim.total_bytes:
         return order, verbatim.layout.encode(raw, verbatim.rows), verbatim.layout.form
-    return order, *_encoded(model, _arrays(model, inputs, raw))
+    return order, *_encoded(model, _arrays(order, data, raw))
 
 
 def _encoded(model: Model, arrays: dict[str, NDArray]) -> tuple[list[bytes], int]:
@@ -137,7 +138,7 @@ def write_response(order: Order, results: list[Any]) -> Response:
             headers, header, places = description
             return Response([header, *[each[at] for at in places for each in results]], headers)
     column_of = _columns(model, layout, results)
-    described, raws, finite = [], [], True
+    described, raws = [], []
     for name in order.outputs:
         spec = model.outputs.tensors[name]
         try:
@@ -148,11 +149,9 @@ def write_response(order: Order, results: list[Any]) -> Response:
                 described.append(tensor | {"parameters": {"binary_data_size": len(raws[-1])}})
             else:
                 described.append(tensor | {"data": tensors.to_json(array)})
-                finite = finite and _is_plain_json(array)
         except BadTensor as error:
             raise HttpError(500, f"Output {name!r} {error}.") from None
-    reply = _reply(model, order.id, described)
-    header = msgspec.json.encode(reply) if finite else json.dumps(reply).encode()
+    header = _json(_reply(model, order.id, described))
     return Response([header, *raws], _BINARY % len(header) if raws else JSON)
 
 
@@ -196,10 +195,13 @@ def _reply(model: Model, id: str | None, outputs: list[Any]) -> dict[str, Any]:
     return reply if id is None else reply | {"id": id}
 
 
-def _is_plain_json(array: NDArray) -> bool:
-    """msgspec would write NaN as null, and refuse a lone surrogate."""
-    kind = array.dtype.kind
-    return kind != "O" and (kind != "f" or bool(np.isfinite(array).all()))
+def _json(reply: dict[str, Any]) -> bytes:
+    """msgspec is the quicker, but writes NaN as null, and refuses a lone surrogate."""
+    try:
+        text = msgspec.json.encode(reply)
+    except UnicodeEncodeError:
+        text = b"null"
+    return json.dumps(reply).encode() if b"null" in text else text
 
 
 def _json_length(request: Request, size: int) -> int:
@@ -229,15 +231,26 @@ def _parse(text: bytes) -> _Header:
         raise HttpError(400, f"The request's JSON is not valid: {error}.") from None
 
 
-def _order(model: Model, text: bytes) -> tuple[Order, list[_Input]]:
-    header = _parse(text)
+def _read(model: Model, text: bytes) -> tuple[Order, list[list[Any] | None]]:
+    """The order, and each input's JSON data. Requests that differ only in that share an order."""
+    header, replace = _parse(text), msgspec.structs.replace
+    data = [tensor.data for tensor in header.inputs]
+    bare = [each if each.data is None else replace(each, data=()) for each in header.inputs]
+    return _order(model, replace(header, inputs=tuple(bare))), data
+
+
+_remembered_read = functools.lru_cache(maxsize=256)(_read)
+
+
+@functools.lru_cache(maxsize=256)
+def _order(model: Model, header: _Header) -> Order:
     given = header.parameters
-    wanted = header.outputs or [_Output(name) for name in model.outputs.tensors]
+    wanted = header.outputs or tuple(map(_Output, model.outputs.tensors))
     _check_names(model, "input", model.inputs, header.inputs)
     _check_names(model, "output", model.outputs, wanted)
     if absent := model.inputs.tensors.keys() - {tensor.name for tensor in header.inputs}:
         raise HttpError(400, f"Model {model.name!r} needs input {min(absent)!r}.")
-    inputs = [_conforming(model, tensor) for tensor in header.inputs]
+    inputs = tuple(_conforming(model, tensor) for tensor in header.inputs)
     if model.batched:
         _check_rows(inputs)
     wishes = {output.name: output.parameters.binary_data for output in wanted}
@@ -250,13 +263,10 @@ def _order(model: Model, text: bytes) -> tuple[Order, list[_Input]]:
         select=tuple(wishes) if len(wishes) < len(model.outputs.tensors) else None,
     )
     in_json = frozenset(name for name in wishes if not binary[name])
-    return Order(model, header.id, terms, tuple(wishes), in_json, _verbatim(model, inputs)), inputs
+    return Order(model, header.id, terms, tuple(wishes), in_json, inputs, _verbatim(model, inputs))
 
 
-_remembered_order = functools.lru_cache(maxsize=256)(_order)
-
-
-def _verbatim(model: Model, inputs: list[_Input]) -> _Verbatim | None:
+def _verbatim(model: Model, inputs: Sequence[_Input]) -> _Verbatim | None:
     specs, total = [], 0
     for tensor in inputs:
         size = tensor.parameters.binary_data_size
@@ -266,14 +276,14 @@ def _verbatim(model: Model, inputs: list[_Input]) -> _Verbatim | None:
         if size != math.prod(tensor.shape) * dtype.itemsize:
             return None
         key = None if model.inputs.bare else tensor.name
-        specs.append((key, dtype, tuple(tensor.shape[model.batched :])))
+        specs.append((key, dtype, tensor.shape[model.batched :]))
         total += size
     layout = layout_with(*specs)
     rows = inputs[0].shape[0] if model.batched else 1
     return None if layout is None else _Verbatim(layout, rows, total)
 
 
-def _check_names(model: Model, what: str, side: Side, named: list[_Input] | list[_Output]) -> None:
+def _check_names(model: Model, what: str, side: Side, named: Sequence[_Input | _Output]) -> None:
     seen = set()
     for tensor in named:
         name = tensor.name[:200]
@@ -297,11 +307,11 @@ def _conforming(model: Model, tensor: _Input) -> _Input:
     if (tensor.data is None) == (tensor.parameters.binary_data_size is None):
         raise HttpError(400, f"{subject} needs either data or parameters.binary_data_size.")
     want, have = _shape(model, spec), tensor.shape
-    if not spec.shape and have[len(want) :] == [1]:
+    if not spec.shape and have[len(want) :] == (1,):
         have = have[:-1]  # Triton has no scalars, so its users add an axis
     if len(have) != len(want) or any(w not in (-1, h) for w, h in zip(want, have, strict=True)):
         hint = " Its first axis counts rows." if model.batched else ""
-        raise HttpError(400, f"{subject} must have shape {want}, not {tensor.shape}.{hint}")
+        raise HttpError(400, f"{subject} must have shape {want}, not {list(tensor.shape)}.{hint}")
     return msgspec.structs.replace(tensor, shape=have)
 
 
@@ -309,7 +319,7 @@ def _shape(model: Model, spec: TensorSpec) -> list[int]:
     return [-1, *spec.shape] if model.batched else list(spec.shape)
 
 
-def _check_rows(inputs: list[_Input]) -> None:
+def _check_rows(inputs: Sequence[_Input]) -> None:
     counts = {tensor.name: tensor.shape[0] for tensor in inputs}
     if len(set(counts.values())) > 1:
         raise HttpError(
@@ -319,21 +329,20 @@ def _check_rows(inputs: list[_Input]) -> None:
         raise HttpError(400, f"A request has from 1 to {MAX_ROWS} rows, not {inputs[0].shape[0]}.")
 
 
-def _arrays(model: Model, inputs: list[_Input], raw: memoryview) -> dict[str, NDArray]:
+def _arrays(order: Order, data: list[list[Any] | None], raw: memoryview) -> dict[str, NDArray]:
     arrays, at = {}, 0
-    for tensor in inputs:
-        spec, size = model.inputs.tensors[tensor.name], tensor.parameters.binary_data_size
+    for tensor, cells in zip(order.inputs, data, strict=True):
+        spec, size = order.model.inputs.tensors[tensor.name], tensor.parameters.binary_data_size
+        shape = list(tensor.shape)
         try:
             if size is None:
-                array = tensors.from_json(spec, tensor.shape, tensor.data or [])
+                array = tensors.from_json(spec, shape, cells or [])
             elif at + size > len(raw):
                 raise BadTensor(
                     f"has a binary_data_size of {size}, but {len(raw) - at} bytes remain"
                 )
             else:
-                array = tensors.from_binary(
-                    spec, tensor.datatype, tensor.shape, raw[at : at + size]
-                )
+                array = tensors.from_binary(spec, tensor.datatype, shape, raw[at : at + size])
                 at += size
         except ValueError as error:
             problem = error if isinstance(error, BadTensor) else f"cannot be an array: {error}"

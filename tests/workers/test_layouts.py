@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from orchestrator.workers import values
-from orchestrator.workers.layouts import layout_for, layout_of_rows, shared_layout
-from orchestrator.workers.rows import collate
+from orchestrator.workers.layouts import layout_for, layout_of_dict, layout_of_rows, shared_layout
+from orchestrator.workers.rows import collate, form_number
 
 
 def encoded(*items):
@@ -36,6 +36,17 @@ def test_other_values_have_no_layout(item):
 @pytest.mark.parametrize("stacked", [np.ones(2, ">f4"), np.ones((2, 0)), {None: np.ones(2)}, [1]])
 def test_rows_that_the_codec_would_write_otherwise_have_no_layout(stacked):
     assert layout_of_rows(stacked) is None
+
+
+def test_one_value_keeps_its_scalars_and_arrays_apart_and_is_writable():
+    item = {"scalar": np.int8(1), "point": np.array(2.0), "matrix": np.ones((2, 3), ">i2").T}
+    [data] = encoded(item)
+    decoded = shared_layout([data]).decode(data)
+    assert repr(decoded) == repr(item) and decoded["matrix"].flags.writeable
+    assert layout_of_dict(item) is None
+    arrays = {"matrix": item["matrix"], "long": np.arange(300)}
+    layout = layout_of_dict(arrays)
+    assert (layout.part(arrays, 1), layout.form) == (encoded(arrays), form_number(arrays))
 
 
 def test_values_that_differ_or_are_cut_short_share_no_layout():
