@@ -40,7 +40,8 @@ class Simulation(Rig):
         self.names = itertools.count()
         self.nodes = [self._node(n) for n in range(self.random.randint(1, 4))]
         self.nodes.append(attrs.evolve(self.nodes[0], name="special", role="special"))
-        self.stages = [self._stage(f"s{n}") for n in range(self.random.randint(1, 6))]
+        self.stages = [self._stage(f"s{n}") for n in range(self.random.randint(1, 5))]
+        self.stages.append(self._lendable(self._stage("plain")))
         self.slowness = {node.name: self.pick(1, 1, 5) for node in self.nodes}
         self.pinned_runs = set()
         self.last_pinned = {}
@@ -147,6 +148,11 @@ class Simulation(Rig):
             role=self.pick(*[None] * 7, "special"),
         )
 
+    def _lendable(self, spec):
+        lanes = tuple(attrs.evolve(lane, device="cpu", global_resources={}) for lane in spec.lanes)
+        batching = attrs.evolve(spec.batching, wait_s=0.0)
+        return attrs.evolve(spec, lanes=lanes, batching=batching, rate=None)
+
     def _lane(self, count):
         def demands(*names):
             return {n: self.random.randint(1, LARGEST_DEMAND) for n in names if self.chance(0.25)}
@@ -176,7 +182,11 @@ class Simulation(Rig):
 
     def _borrow(self):
         values = self.random.choices(range(40), k=self.pick(0, 3, 30))
-        self.borrow(self.pick("lone", *self.stages), values, self.pick(5, 5, 1, 9))
+        self.borrow(
+            self.pick("lone", self.pick(*self.stages), *self.stages[-1:] * 3),
+            values,
+            self.pick(5, 5, 1, 9),
+        )
 
     def _abandon(self):
         if lent := [loan.execution for loan in self.loans if loan.execution]:

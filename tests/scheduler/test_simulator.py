@@ -2,6 +2,7 @@ import pytest
 
 from orchestrator.scheduler import dispatch
 from orchestrator.scheduler.calls import Calls
+from orchestrator.scheduler.loans import Loans
 
 from .simulator import simulate
 
@@ -20,8 +21,8 @@ def test_a_seed_replays_exactly():
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(dispatch, "shortage"), (Calls, "give_back")],
-    ids=["oversubscribing", "dropping calls"],
+    [(dispatch, "shortage"), (Calls, "give_back"), (Loans, "_recall")],
+    ids=["oversubscribing", "dropping calls", "keeping loans"],
 )
 def test_a_broken_scheduler_is_caught_and_the_seed_is_named(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: None)
