@@ -201,7 +201,7 @@ class Dispatch:
 
     def _unrivalled(self, instance: Instance) -> bool:
         seat = instance.seat
-        if instance.pinned.items or seat.node.slots.free < 0:
+        if instance.pinned.items or is_overdrawn(seat):
             return False
         if seat.is_global and self._global_waiters:
             return False
@@ -263,6 +263,11 @@ def shortage(seat: Seat, reserved: dict[Account, int]) -> Account | None:
         if account.free - (reserved.get(account, 0) if reserved else 0) < count:
             return account
     return None
+
+
+def is_overdrawn(seat: Seat) -> bool:
+    """Whether it holds what has since been promised to a group, or has shrunk."""
+    return any([account.free < 0 for account, _ in seat.demand])
 
 
 def _attainable(seat: Seat) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import attrs
 
-from .dispatch import shortage
+from .dispatch import is_overdrawn, shortage
 from .effects import Effect, Recall
 from .events import Event
 from .executions import Executions
@@ -112,4 +112,4 @@ class Loans:
 def _is_wanted(instance: Instance) -> bool:
     stage, node = instance.stage, instance.seat.node
     own = stage.queue.items or stage.steps or instance.pinned.items or instance.retiring
-    return bool(own or node.blocked or node.slots.free < 0)
+    return bool(own or node.blocked or is_overdrawn(instance.seat))

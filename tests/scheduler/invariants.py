@@ -61,7 +61,10 @@ def _check_accounts(world):
         if instance.executions:
             held.update(dict(instance.seat.demand))
     for account in {*held, *world.limits.accounts(), *(n.slots for n in world.nodes.values())}:
-        assert account.used == held[account] <= account.capacity
+        assert account.used == held[account]
+        # A default capacity shrinks when its largest user unloads, whatever is running then.
+        may_shrink = account.resource is not None and not world.limits.explicit
+        assert may_shrink or account.used <= account.capacity
 
 
 def _check_node(node):

@@ -84,7 +84,10 @@ class Simulation(Rig):
         invariants.check(self.world)
 
     def plan(self):
+        before = {account: account.used for account in self.world.limits.accounts()}
         super().plan()
+        for account in self.world.limits.accounts():
+            assert account.used <= max(account.capacity, before.get(account, 0))
         invariants.check_loans(self.world)
 
     def began(self, run):

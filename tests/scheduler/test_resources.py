@@ -111,6 +111,19 @@ def test_a_default_capacity_is_the_largest_single_demand():
     assert found == {"R1": 4, "R2": 5, "R3": 10, "R4": 5}
 
 
+def test_a_default_capacity_that_shrinks_holds_for_stages_that_are_busy():
+    rig = Rig(cpus=4, idle_unload_s=1.0)
+    large, small = stage("large", resources={"r": 3}), stage("small", resources={"r": 1})
+    rig.finish([rig.call(large)])
+    rig.flood(small, in_flight=20)
+    rig.until(lambda: len(rig.computing()) == 3)
+    rig.until(lambda: "large" not in rig.world.stages)
+    rig.run(0.25)
+    rig.most_at_once = 0
+    rig.run(1)
+    assert rig.most_at_once == 1
+
+
 def test_given_capacities_apply_by_device_and_the_larger_wins():
     node = NodeSpec("node", gpus=(Gpu(0), Gpu(1)))
     limits = Rig(
