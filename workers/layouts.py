@@ -130,7 +130,7 @@ def layout_for(item: Any) -> Layout | None:
     base = len(encoded.head)
     fields = {
         key: Field.of(array, base + offset)
-        for key, (offset, array) in zip(arrays, encoded.buffers, strict=True)
+        for (key, array), (offset, _) in zip(arrays.items(), encoded.buffers, strict=True)
     }
     return Layout(encoded.head, fields, encoded.size, form_number(item))
 
