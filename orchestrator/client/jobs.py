@@ -155,7 +155,9 @@ def terms_of(budget: object, ceiling: object, deadline: object, fastest: bool) -
 def _micro(dollars: object, what: str) -> int | None:
     if dollars is None:
         return None
-    return units.whole(round(units.positive(dollars, what) * 1e6), f"{what} in micro-dollars")
+    if not 1e-6 <= (amount := units.positive(dollars, what)) <= 1e9:
+        raise ConfigError(f"{what} must be from $0.000001 to $1,000,000,000, not {dollars!r}.")
+    return round(amount * 1e6)
 
 
 @attrs.frozen

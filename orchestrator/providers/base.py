@@ -101,6 +101,10 @@ class Machine:
 class Provider(abc.ABC):
     """One pool's machines. Calls may overlap, and may be cancelled at any point."""
 
+    boot_s = 20.0  # a first guess, until a boot has been timed
+    poll_s = 2.0  # between listings, while nodes come and go
+    listed_within_s = 0.0  # how late a new node may appear in a listing
+
     def __init__(self, pool: Pool, site: Site) -> None:
         self.pool = pool
         self.site = site

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 MAX_USER_DATA_BYTES = 16 << 10
-LISTED_WITHIN_S = 300.0  # a new instance can be missing from listings for a while
+REMEMBERED_S = 300.0  # how long a new instance is vouched for while listings lack it
 # The fleet does the retrying: botocore would repeat a lack of capacity, which comes as HTTP 500.
 _NO_RETRIES = Config(retries={"total_max_attempts": 1}, connect_timeout=10, read_timeout=30)
 _CODES: dict[type[base.ProviderError], tuple[str, ...]] = {
@@ -48,6 +48,7 @@ _CODES: dict[type[base.ProviderError], tuple[str, ...]] = {
 
 class Ec2(Provider):
     pool: Ec2Pool
+    boot_s, poll_s, listed_within_s = 120.0, 3.0, 60.0
 
     def __init__(self, pool: Ec2Pool, site: Site) -> None:
         super().__init__(pool, site)
@@ -116,7 +117,7 @@ class Ec2(Provider):
         listed = list(self._market.search("describe_instances", path, Filters=filters))
         ids = {instance["InstanceId"] for instance in listed}
         for node, (when, instance) in list(self._launched.items()):
-            if time.monotonic() > when + LISTED_WITHIN_S:
+            if time.monotonic() > when + REMEMBERED_S:
                 self._launched.pop(node, None)
             elif name in (None, node) and instance["InstanceId"] not in ids:
                 listed.append(instance | {"Tags": _pairs(self._tags(node))})

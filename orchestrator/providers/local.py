@@ -18,6 +18,7 @@ SHUTDOWN_S = 8.0  # with no network to hold up a renewal, only the drain
 
 class Local(HostProvider):
     head_python = True
+    boot_s, poll_s = 1.0, 0.5
 
     def __init__(self, pool: Pool, site: Site) -> None:
         super().__init__(pool, site, [HOST])

@@ -23,6 +23,7 @@ _MISCONFIGURED = re.compile(
 
 class Ssh(HostProvider):
     pool: SshPool
+    boot_s, poll_s = 5.0, 1.0
 
     def __init__(self, pool: SshPool, site: Site) -> None:
         super().__init__(pool, site, pool.hosts)

@@ -197,7 +197,7 @@ class Fleet:
             if account.grow():
                 return self._tell_growth(need.account)
             return self.rentals.orders.append(self._pause(need))
-        if need.helped:
+        if need.helped or not self.market.has_heard_all():
             return
         offers = self.market.among(need.places)
         pools = {offer.pool for offer in offers}

@@ -42,6 +42,9 @@ class Market:
         self.pools[pool].offers = {offer.id: offer for offer in offers}
         self.offers = {k: v for each in self.pools.values() for k, v in (each.offers or {}).items()}
 
+    def has_heard_all(self) -> bool:
+        return all(pool.offers is not None or pool.failures for pool in self.pools.values())
+
     def boot_s(self, offer: Offer) -> float:
         pool = self.pools.get(offer.pool)
         return offer.boot_s if pool is None or pool.boot_s is None else pool.boot_s

@@ -1,6 +1,7 @@
 """Budgets through a real head, on local pools. A price of 3600 is a dollar a second."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -93,8 +94,9 @@ def test_a_job_pauses_at_its_cap_and_resumes_under_a_ceiling_with_its_spend_coun
     done = json.loads(second.stdout)
     assert np.load("out.npy").tolist() == SQUARES
     assert done["resumed"] == paused["done"]
-    assert paused["spent"] < done["spent"] <= done["budget"]
-    assert any(done["budget"] == pytest.approx(14 * 1.1**steps) for steps in range(1, 21))
+    grown = float(re.findall(r"The budget has grown to \$(\d+\.\d\d)", second.stderr)[-1])
+    assert paused["spent"] < done["spent"] <= grown
+    assert any(grown == pytest.approx(14 * 1.1**steps, abs=0.01) for steps in range(1, 21))
     assert re.search(r"Spend by pool: dear \$[\d.]+, the head \$[\d.]+\.", second.stderr)
 
 
@@ -120,6 +122,22 @@ def test_a_restarted_head_keeps_its_node_and_its_spend_and_down_leaves_nothing(f
     launched.start()
     assert launched.connect().job(id).wait().spent > spent
     assert np.load("out.npy").tolist() == SQUARES
+
+
+@pytest.mark.integration  # since it has to wait until the calls count as stalled
+def test_a_provider_that_hangs_holds_up_neither_the_job_nor_the_exit(folder, monkeypatch):
+    for command in ("sbatch", "squeue", "ssh"):
+        (folder / command).write_text("#!/bin/sh\nexec sleep 600\n")
+        (folder / command).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    hung = pool_text(name="queue", provider="slurm", price=1)
+    hung += pool_text(name="lab", provider="ssh", hosts=["127.0.0.1"], price=1)
+    (folder / "gate").touch()
+    config = configure(folder, {"name": "sound", "price": 2}, more=hung)
+    done = cli("run", *gated(folder), *config, "--budget", 5)
+    assert np.load("out.npy").tolist() == SQUARES
+    assert "may run until their leases end: queue-" in done.stderr
+    assert "no answer came" not in done.stderr  # as it would have, had any call been waited out
 
 
 def test_a_budget_is_refused_when_a_pool_has_no_price(folder):

@@ -157,6 +157,7 @@ def test_run_starts_its_own_cluster_and_edited_code_takes_effect(tmp_path):
         ("ap.py:scale range:1 out.npy", "Did you mean 'app.py'"),
         ("broken.py:f range:1 out.npy", 'broken.py", line 1'),
         ("app.py:scale range:1 out.npy --budget 0", "budget must be a number above 0"),
+        ("app.py:scale range:1 out.npy --budget 1e30", "to $1,000,000,000, not 1e+30"),
         ("app.py:scale range:1 out.npy --detach", "--cluster"),
     ],
 )

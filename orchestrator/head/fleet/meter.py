@@ -12,6 +12,7 @@ import attrs
 import msgspec
 import trio
 
+from orchestrator.providers.calls import cache_folder
 from orchestrator.scheduler.speeds import Speed, Speeds, in_series
 from orchestrator.scheduler.state import Execution, Leg, Node
 from orchestrator.workers.files import replacing
@@ -131,14 +132,13 @@ def behaviour_of(leg: Leg) -> str:
     return definition_of(leg.stage.spec).behaviour
 
 
-def cache_file() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "orchestrator"), "speeds.json")
+def _cache_file() -> Path:
+    return Path(os.environ.get(CACHE_VARIABLE) or cache_folder(), "speeds.json")
 
 
 def _merge(ours: dict[tuple[str, str], dict[str, Speed]]) -> Speeds:
     """It is only a cache: whatever cannot be read is measured again."""
-    path, speeds = cache_file(), Speeds()
+    path, speeds = _cache_file(), Speeds()
     try:
         stored = msgspec.json.decode(path.read_bytes(), type=_File)
         speeds = stored.speeds if stored.format == FORMAT else speeds

@@ -6,9 +6,9 @@ import logging
 import math
 import os
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import trio
 
@@ -35,17 +35,20 @@ from .estimates import Estimates
 from .meter import Meter
 from .report import Report
 from .settings import read_rules
-from .supplier import Supplier
+from .supplier import LISTING, Supplier
 from .survey import Survey
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 TICK_S = 0.2
 SAVE_EVERY_S = 30.0
 DRAIN_S = 0.75  # for a node's running chunks, before it is ended
 SETTLE_S = 30.0  # for a finished job's nodes to be gone
 DOWN_S = 90.0
-QUOTES_S = 15.0  # that a new job waits for pools to say what they offer
+QUOTES_S = 15.0  # that an estimate waits for pools to say what they offer
+JOB_QUOTES_S = 2.0  # the same for a job, which takes later offers as they come
 
 
 class FleetService:
@@ -83,7 +86,7 @@ class FleetService:
         self._suppliers: dict[tuple[str, str], Supplier] = {}  # by pool and earlier tag
         self._tokens = set(books.rentals)
         self._saved_changes = 0
-        self._errands = 0  # orders that are being carried out
+        self._errands: list[str] = []  # the node of each order that is being carried out
         Estimates(hub, fleet, self._survey, self._meter, cluster.head.price, self._prepare)
         for name in self._pools:
             self._on_quote(supplier := self._supplier(name))
@@ -140,7 +143,7 @@ class FleetService:
         self._saved_changes = self.fleet.rentals.changes
         for order in orders:
             if isinstance(order, End):
-                self._spawn(self._end, order)
+                self._spawn(self._end, order, order.node)
             elif isinstance(order, Remark):
                 self._say(order.account, order.text, logging.WARNING)
             elif isinstance(order, Pause | GiveUp) and order.account in accounts.runs:
@@ -149,14 +152,16 @@ class FleetService:
             self._tokens.remove(name)
             self._credentials.revoke(name)
 
-    def _spawn(self, errand: Any, argument: object) -> None:
+    def _spawn(
+        self, errand: Callable[[T], Awaitable[None]], argument: T, node: str = "books"
+    ) -> None:
         async def run() -> None:
             try:
                 await errand(argument)
             finally:
-                self._errands -= 1
+                self._errands.remove(node)
 
-        self._errands += 1
+        self._errands.append(node)
         self._hub.nursery.start_soon(run)
 
     async def _commit(self, orders: Sequence[Launch | Renew]) -> None:
@@ -176,7 +181,7 @@ class FleetService:
             elif problem is not None or rental.ending:
                 rentals.refused(order.node, self._clock(), problem)
             else:
-                self._spawn(self._launch, order)
+                self._spawn(self._launch, order, order.node)
         self._hub.settle()
 
     async def _launch(self, order: Launch) -> None:
@@ -229,10 +234,9 @@ class FleetService:
             except (OSError, Error) as error:
                 log.error("Spend could not be saved: %s", error)
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, within_s: float = QUOTES_S) -> None:
         """Have prices and speeds at hand."""
-        pools = self.fleet.market.pools.values()
-        await until(lambda: all(p.offers is not None or p.failures for p in pools), QUOTES_S)
+        await until(self.fleet.market.has_heard_all, within_s)
         await self._meter.exchange()
 
     async def _check(self, order: commands.StartJob) -> None:
@@ -242,7 +246,7 @@ class FleetService:
                     f"Pool {pool.name!r} has no price, so a budget cannot be kept. Give it a "
                     "`price` in dollars a node-hour, or 0 if it is free."
                 )
-        await self._prepare()
+        await self._prepare(JOB_QUOTES_S)
 
     def _open(self, run: JobRun) -> None:
         self.fleet.market.forgive()
@@ -250,9 +254,13 @@ class FleetService:
         self._accounts.open(run, self._pools.__contains__, self._clock())
 
     async def _settle(self, run: JobRun) -> None:
-        id = run.record.id
+        id, leases = run.record.id, self.fleet.ledger.leases
+
+        def settled() -> bool:
+            return all(self._is_stuck(name) for name in leases if leases[name].sponsor == id)
+
         self._meter.finish(id)
-        await until(lambda: not self.fleet.ledger.sponsored(id), SETTLE_S)
+        await until(settled, SETTLE_S)
         await self._meter.exchange()
         await self._accounts.close(run)
 
@@ -265,14 +273,24 @@ class FleetService:
         with trio.move_on_after(DOWN_S):
             while True:
                 self._tick()
-                heard = all(each.listed_at >= asked_at for each in suppliers)
-                if not (rentals.all or self._errands) and (heard or self._clock() > asked_at + 5):
+                heard = all(s.listed_at >= asked_at or s.stalled(LISTING) for s in suppliers)
+                ended = all(map(self._is_stuck, {*rentals.all, *self._errands}))
+                if ended and (heard or self._clock() > asked_at + 5):
                     break
                 await trio.sleep(0.05)
         if rentals.all:
             log.error("These nodes may run until their leases end: %s.", ", ".join(rentals.all))
         await self._record_progress()
         self._hub.store.put_soon("fleet", "books", self.fleet.books)
+
+    def _is_stuck(self, node: str) -> bool:
+        """Whether waiting for a node to be gone would mean waiting for a provider that hangs."""
+        if any(supplier.stalled(node) for supplier in self._suppliers.values()):
+            return True
+        rental = self.fleet.rentals.all.get(node)
+        if rental is None or rental.end_asked_at is None or node in self._errands:
+            return False
+        return self._supplier(rental.offer.pool, rental.tag).stalled(LISTING)
 
     def _supplier(self, pool: str, tag: str = "") -> Supplier:
         if (pool, tag) not in self._suppliers:

@@ -25,16 +25,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CALL_S = 60.0
+STALLED_S = 15.0  # after which a call goes on, but nothing else waits for it
+LISTING = ""  # the subject of a call that is about no one node
 LAUNCH_TRIES = 3
 QUOTE_EVERY_S = 120.0
 LIST_IDLE_S = 60.0
 MAX_FORESEEN = 4096
 ANY_CPUS, ANY_GPUS = 1 << 12, 8  # what a pool is taken to offer until it has said
-
-# By provider: a first guess at a boot, how often to list while nodes come and go, and how late a
-# new node may appear in a list.
-_HABITS = {"local": (1.0, 0.5, 0.0), "ssh": (5.0, 1.0, 0.0), "ec2": (120.0, 3.0, 60.0)}
-_USUAL_HABITS = (20.0, 2.0, 0.0)
 
 
 class Supplier:
@@ -45,12 +42,12 @@ class Supplier:
         self._tag = tag
         self._fleet = fleet
         self._clock = clock
-        self._boot_s, self._poll_s, self._lag_s = _HABITS.get(pool.provider, _USUAL_HABITS)
         self._offers: dict[str, base.Offer] = {}
         self._look_now = trio.Event()
+        self._ending: set[str] = set()
+        self._calls: list[tuple[str, float]] = []  # in progress: the subject, and since when
         self.shapes: dict[str, NodeSpec] = {}  # what each offer's node would be like
         self.listed_at = -math.inf  # when the last list that came was asked for
-        self.ending: set[str] = set()
 
     def foreseen(self) -> tuple[NodeSpec, ...]:
         pool = self.pool
@@ -91,9 +88,14 @@ class Supplier:
                     log.warning("%s", complaint := str(error))
             asked_at = trio.current_time()
             while trio.current_time() < asked_at + self._patience_s():
-                with trio.move_on_after(self._poll_s):
+                with trio.move_on_after(self.provider.poll_s):
                     await self._look_now.wait()
                     break
+
+    def stalled(self, subject: str) -> bool:
+        """Whether a call about a node, or a `LISTING`, has long been without an answer."""
+        limit = trio.current_time() - STALLED_S
+        return any(about == subject and since < limit for about, since in self._calls)
 
     def look_now(self) -> None:
         self._look_now.set()
@@ -105,7 +107,7 @@ class Supplier:
         doubt: Error | None = None
         for attempt in range(LAUNCH_TRIES):
             try:
-                await self._call(f"start node {name}", lambda: self.provider.launch(request))
+                await self._call(f"start node {name}", lambda: self.provider.launch(request), name)
                 return rentals.launched(name, self._clock())
             except base.Refused as refusal:
                 if doubt is not None:  # the earlier try may still have worked
@@ -117,7 +119,7 @@ class Supplier:
                 return rentals.refused(name, self._clock(), why, of_offer)
             except Error as error:
                 doubt = error
-                await trio.sleep(attempt * self._poll_s)
+                await trio.sleep(attempt * self.provider.poll_s)
             if name not in rentals.all or rentals.all[name].ending:
                 break
         log.warning("%s", doubt)
@@ -125,16 +127,16 @@ class Supplier:
 
     async def terminate(self, name: str) -> None:
         """A failure is only logged: the fleet orders it again while the node is listed."""
-        if name in self.ending:
+        if name in self._ending:
             return
-        self.ending.add(name)
+        self._ending.add(name)
         try:
-            await self._call(f"end node {name}", lambda: self.provider.terminate(name))
+            await self._call(f"end node {name}", lambda: self.provider.terminate(name), name)
             self.look_now()
         except Error as error:
             log.warning("%s", error)
         finally:
-            self.ending.discard(name)
+            self._ending.discard(name)
 
     async def _list(self) -> None:
         asked_at, seen = self._clock(), {}
@@ -159,11 +161,12 @@ class Supplier:
             if (rental.offer.pool, rental.tag) == (self.pool.name, self._tag)
         ]
         if any(rental.ending or not rental.up for rental in ours):
-            return self._poll_s
-        return 10 * self._poll_s if ours else LIST_IDLE_S
+            return self.provider.poll_s
+        return 10 * self.provider.poll_s if ours else LIST_IDLE_S
 
-    async def _call(self, what: str, call: Callable[[], Awaitable[T]]) -> T:
+    async def _call(self, what: str, call: Callable[[], Awaitable[T]], subject: str = LISTING) -> T:
         failed = f"Pool {self.pool.name!r} could not {what}"
+        self._calls.append(entry := (subject, trio.current_time()))
         try:
             with trio.fail_after(CALL_S):
                 return await call()
@@ -174,6 +177,8 @@ class Supplier:
         except Exception as error:  # a fault in one provider must not take the head down
             log.debug("%s.", failed, exc_info=True)
             raise Error(f"{failed}: {error!r}.") from None
+        finally:
+            self._calls.remove(entry)
 
     def _shape(self, cpus: int, gpus: int) -> NodeSpec:
         name, role = f"a node of pool {self.pool.name!r}", self.pool.role
@@ -192,10 +197,10 @@ class Supplier:
             max_price=offer.max_price + offer.disk_price,
             spot=offer.spot,
             cpus=offer.cpus,
-            boot_s=self._boot_s,
+            boot_s=self.provider.boot_s,
             min_billed_s=offer.minimum_s,
             shutdown_s=offer.shutdown_s,
-            listed_within_s=self._lag_s,
+            listed_within_s=self.provider.listed_within_s,
         )
 
 

@@ -7,9 +7,11 @@ import attrs
 import pytest
 
 from orchestrator.scheduler.fleet import specs
+from orchestrator.scheduler.fleet.core import Fleet
 from orchestrator.scheduler.fleet.estimate import estimate
 from orchestrator.scheduler.fleet.ladder import Task
 from orchestrator.scheduler.fleet.market import Market
+from orchestrator.scheduler.fleet.rentals import Books
 from orchestrator.scheduler.fleet.specs import Offer, Rules, Sighting
 from orchestrator.scheduler.speeds import Speed
 
@@ -202,6 +204,16 @@ def test_a_ceiling_lets_the_budget_grow_only_as_far_as_is_needed():
 def test_a_budget_too_small_for_one_lease_rents_nothing():
     head = head_for([FAST], job := Job("job", 4000, 100)).run()
     assert isinstance(job.outcome, specs.Pause) and not head.cloud.machines
+
+
+def test_a_job_is_not_paused_while_a_pool_has_yet_to_name_its_price():
+    fleet = Fleet(Rules(), {"fast": 1, "late": 1}, 0, Books(), "h", 0.0)
+    fleet.open("job", 100, None)
+    fleet.market.quote("fast", [FAST])
+    load = specs.Load([specs.Need("job", {"fast": 1}, "job", items=10)])
+    assert fleet.plan(load, 1.0) == []
+    fleet.market.quote("late", [])
+    assert [type(order) for order in fleet.plan(load, 2.0)] == [specs.Pause]
 
 
 def test_with_no_budget_pools_follow_the_queue():
