@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import os
 import secrets
 import signal
 import socket
@@ -26,6 +25,7 @@ from .courier import Courier
 from .depot import Depot, Door, Tenants
 from .errors import ClusterLost, ConfigError, Error
 from .gpus import find_gpus
+from .linux import exit_notice
 from .processes import Family
 from .ranks import Ranks
 from .supervisor import Supervisor
@@ -218,7 +218,7 @@ async def _obey(
 
 async def end_with(pid: int, end: Callable[[], object]) -> None:
     """Call `end` once a process has gone."""
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
+    with open(exit_notice(pid)) as process:
         await trio.lowlevel.wait_readable(process)
     end()
 

@@ -23,6 +23,7 @@ from typing import BinaryIO
 
 import attrs
 
+from .linux import memory_file
 from .wire.messages import BlobRef
 
 INLINE_BYTES = 64 << 10  # a smaller value travels inside its message
@@ -156,7 +157,7 @@ def _discard(segment: Segment) -> None:
 
 
 def _create(capacity: int, blob: bytes) -> Segment:
-    fd = os.memfd_create(_NAME)
+    fd = memory_file(_NAME)
     try:
         os.ftruncate(fd, capacity)
         memory = mmap.mmap(fd, capacity)

@@ -9,6 +9,7 @@ import subprocess
 
 import trio
 
+from .linux import exit_notice
 from .rank_setup import Environment, Launch
 from .wire.groups import STDERR, STDOUT
 from .wire.link import Link
@@ -34,7 +35,7 @@ class RankProcess:
                 )
             on_failure.enter_context(process)
             on_failure.callback(process.kill)
-            self._pidfd = os.pidfd_open(process.pid)
+            self._exit_notice = exit_notice(process.pid)
             self._resources = on_failure.pop_all()
         assert process.stdout is not None
         assert process.stderr is not None
@@ -46,7 +47,7 @@ class RankProcess:
 
     async def ended(self) -> None:
         """It is not reaped yet, so its process group can still be signalled safely."""
-        await trio.lowlevel.wait_readable(self._pidfd)
+        await trio.lowlevel.wait_readable(self._exit_notice)
 
     async def reap(self) -> int:
         await self.ended()
@@ -78,5 +79,5 @@ class RankProcess:
 
     def close(self) -> None:
         self.pmi.close()
-        os.close(self._pidfd)
+        os.close(self._exit_notice)
         self._resources.close()

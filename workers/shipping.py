@@ -227,6 +227,8 @@ class _Digester(_Pickler):
             names = (thing.co_names, thing.co_varnames, thing.co_freevars, thing.co_cellvars)
             return tuple, ((thing.co_code, thing.co_consts, thing.co_exceptiontable, names),)
         reduced = super().reducer_override(thing)
+        if isinstance(thing, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            reduced[2][0].pop("__firstlineno__", None)  # from a copy of the class's attributes
         if isinstance(thing, type | types.FunctionType) and isinstance(reduced, tuple):
             return reduced[0], _steady(thing, reduced[1]), *reduced[2:]
         return reduced

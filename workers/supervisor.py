@@ -20,6 +20,7 @@ from .artifacts import Artifacts
 from .courier import Courier
 from .errors import Error, printable
 from .gpus import FoundGpu
+from .linux import exit_notice
 from .processes import Family, describe_exit, python_command
 from .wire import messages as m
 from .wire.channel import Channel
@@ -131,7 +132,7 @@ class Supervisor:
                     start_new_session=True,
                 )
             self.family.adopt(process.pid)
-            ended = os.pidfd_open(process.pid)
+            ended = exit_notice(process.pid)
             stack.callback(os.close, ended)
             try:
                 os.set_blocking(runner.output, False)

@@ -13,6 +13,8 @@ import os
 import time
 from collections.abc import Iterator
 
+from .linux import memory_file
+
 VARIABLE = "ORCHESTRATOR_WATCHDOG"  # names the descriptor of that memory
 _NO_DEADLINE = 0.0
 
@@ -22,7 +24,7 @@ class Watchdog:
 
     def __init__(self, limit_s: float) -> None:
         self._limit_s = limit_s
-        self.fd = os.memfd_create("orchestrator-watchdog")
+        self.fd = memory_file("orchestrator-watchdog")
         os.ftruncate(self.fd, mmap.PAGESIZE)
         self._deadline = _map(self.fd)
         self._frozen_until = math.inf

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import os
 import ssl
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..errors import AuthError, ConfigError
+from ..linux import memory_file
 from .frames import ProtocolError
 from .trust import CERT_VARIABLE, Guard, pin_of
 
@@ -117,7 +117,7 @@ def _trust(context: ssl.SSLContext, authorities: str | bytes) -> None:
 
 
 def _load(context: ssl.SSLContext, pem: bytes) -> None:
-    with open(os.memfd_create("identity"), "wb") as file:  # `ssl` reads keys only from files
+    with open(memory_file("identity"), "wb") as file:  # `ssl` reads keys only from files
         file.write(pem)
         file.flush()
         try:
