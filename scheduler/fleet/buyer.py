@@ -53,11 +53,12 @@ class Buyer:
         review = now >= self._review_at
         if not review and self._changes == self._rentals.changes:
             return
-        offers = self._market.available(need.places, now)
+        late = self._rentals.late(now)
+        offers = self._market.available(need.places, now, but={each.offer.id for each in late})
         boot_s = max(map(self._market.boot_s, self._market.among(need.places)), default=1.0)
         if review:
             self._review_at = now + min(30.0, max(1.0, boot_s / 4))
-        held = self._rentals.active(need.id)
+        held = [rental for rental in self._rentals.active(need.id) if rental not in late]
         for rental in held:
             if rental.offer.machine in need.speeds:
                 self._ledger.leases[rental.name].trial = False
@@ -73,7 +74,10 @@ class Buyer:
                 blocked = self._launch(need, missing, offers, now)
             # A plan that counts on nodes which may yet be refused is no ground for a verdict.
             self._judging |= review
-            asking = any(each.answered_at is None for each in self._rentals.active(need.id))
+            asking = any(
+                each.answered_at is None and each not in late
+                for each in self._rentals.active(need.id)
+            )
             if (self._judging or pressed) and not asking:
                 self._judging = False
                 self._judge(need, held, (wanted, kept), blocked, pressed, now)

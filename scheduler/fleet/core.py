@@ -151,9 +151,15 @@ class Fleet:
                 self._tell_growth(sponsor)
 
     def _follow_queue(self, need: Need, now: float) -> None:
-        coming = [each for each in self.rentals.all.values() if not (each.up or each.ending)]
+        self._fill(need, (), now)
+        if late := self.rentals.late(now):
+            self._fill(need, late, now)
+
+    def _fill(self, need: Need, late: Sequence[Rental], now: float) -> None:
+        """Launch what a queue lacks, counting neither on the late nodes nor on their offers."""
+        coming = [r for r in self.rentals.all.values() if not (r.up or r.ending or r in late)]
         lacking = need.lacking - sum(need.places.get(each.offer.id, 0) for each in coming)
-        offers = self.market.available(need.places, now)
+        offers = self.market.available(need.places, now, but={r.offer.id for r in late})
         offers = [offer for offer in offers if need.backlog_s > self.market.boot_s(offer)]
         counts = Counter(rental.offer.id for rental in self.rentals.all.values())
         while lacking > 0 and (offers := [o for o in offers if self.rentals.free(o.pool) > 0]):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import attrs
 
@@ -52,8 +52,8 @@ class Market:
     def among(self, ids: Iterable[str]) -> list[Offer]:
         return [self.offers[id] for id in ids if id in self.offers]
 
-    def available(self, ids: Iterable[str], now: float) -> list[Offer]:
-        return [offer for offer in self.among(ids) if self._is_available(offer, now)]
+    def available(self, ids: Iterable[str], now: float, but: Container[str] = ()) -> list[Offer]:
+        return [o for o in self.among(ids) if o.id not in but and self._is_available(o, now)]
 
     def depth(self, offer: Offer, now: float) -> float:
         """How many nodes of an offer a plan may count on. Each that comes earns trust."""

@@ -12,6 +12,7 @@ from .market import Market
 from .specs import End, Launch, Offer, Order, Remark, Sighting
 
 ASK_AGAIN_S = 10.0  # for a node's end
+LATE_BOOTS, LATE_S = 3, 15.0  # past both, a node is no longer counted on
 NEVER_JOINED = "it did not join in time"
 
 
@@ -67,6 +68,15 @@ class Rentals:
 
     def active(self, need: str) -> list[Rental]:
         return [each for each in self.all.values() if each.need == need and not each.ending]
+
+    def late(self, now: float) -> list[Rental]:
+        """Nodes that are long in coming, as from a full queue. Each keeps its place in that."""
+        return [
+            each
+            for each in self.all.values()
+            if each.joined_at is None and not each.ending
+            if now - each.asked_at > max(LATE_S, LATE_BOOTS * self._market.boot_s(each.offer))
+        ]
 
     def free(self, pool: str) -> int:
         out = sum([rental.offer.pool == pool for rental in self.all.values()])

@@ -48,6 +48,7 @@ class Cloud:
         self.machines = {}
         self.sold_out = set()
         self.broken = set()  # pools whose set-up fails
+        self.queueing = set()  # pools whose machines wait for hours before they start
         self.now = 0.0
         self._rng = rng
         self._markup = {offer.id: offer.max_price / max(1, offer.price) for offer in offers}
@@ -68,6 +69,7 @@ class Cloud:
         if offer.id in self.sold_out or self.faulty(2):
             return False
         starts_at = asked_at + self.faulty() * rng.uniform(0, 40)
+        starts_at += 9000 * (offer.pool in self.queueing)
         joins_at = starts_at + offer.boot_s * (rng.uniform(2, 10) if self.faulty() else 1)
         self.machines[name] = Machine(
             offer,

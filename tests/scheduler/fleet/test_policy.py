@@ -177,6 +177,17 @@ def test_a_job_outlives_one_broken_pool():
     assert job.outcome == "done"
 
 
+@pytest.mark.parametrize(
+    ("items", "terms", "queueing"),
+    [(3, {}, "slow"), (1000, {"budget": PLENTY}, "fast"), (1000, {"deadline": 400}, "fast")],
+)
+def test_a_job_turns_to_another_pool_when_its_nodes_stay_in_a_queue(items, terms, queueing):
+    head = head_for([SLOW, FAST], job := Job("job", items, **terms), history=True)
+    head.cloud.queueing.add(queueing)
+    head.run()
+    assert job.outcome == "done" and job.ended_at <= 400
+
+
 def test_a_job_pauses_at_its_cap_and_finishes_for_what_it_then_asks():
     head = head_for([attrs.evolve(FAST, shutdown_s=5)], job := Job("job", 4000, 80_000)).run()
     assert 72_000 < head.cloud.bill() <= head.spent(job) <= 80_000
