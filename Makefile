@@ -19,8 +19,9 @@ lint: $(VENV)/.test ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-simulate: $(VENV)/.test ## Run the scheduler's simulator over a range of SEEDS
+simulate: $(VENV)/.test ## Run the scheduler's and the fleet's simulators over a range of SEEDS
 	$(BIN)/python -m tests.scheduler.simulator $(SEEDS)
+	$(BIN)/python -m tests.scheduler.fleet.simulator $(SEEDS)
 
 clean: ## Remove all that these targets put in this folder
 	rm -rf $(VENV) .venv-* .cache build dist *.egg-info

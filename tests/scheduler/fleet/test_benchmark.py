@@ -1,0 +1,35 @@
+"""The trace benchmark, on a market small enough to reckon by hand."""
+
+import pytest
+
+from bench.fleet import policies
+from bench.fleet.replay import Data, Scene
+
+FILES = {
+    "gcp/coremark.csv": "machine_type,coremark,stdev_pct\na-standard-16,10000,0\n",
+    "gcp/spot_price_history.csv": "date,machine_type,region,ondemand_usd_hour,spot_usd_hour\n"
+    "2025-01-01,a-standard-16,here,1.00,0.25\n2025-03-01,a-standard-16,here,9,9\n",
+    # 16 places for 20 hours, which is half of the node limit.
+    "bamboo/a-trace.csv": "".join(f"0,add,n{n}\n" for n in range(16)) + "72000000,remove,n0\n",
+}
+
+
+@pytest.fixture
+def scene(tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return Scene(Data.read(tmp_path), "2025-02-01", "here", shared=False)
+
+
+def test_rivals_pay_for_their_boots_and_the_bound_does_not(scene):
+    assert policies.on_demand_only(scene).bill == pytest.approx(32e6 * (2 + 2 / 60))
+    assert policies.cheapest_per_hour(scene).bill == pytest.approx(20e6 * (2 + 2 / 60))
+    assert scene.bound(5 * 3600) == pytest.approx(64 * 0.25e6, rel=1e-3)
+
+
+def test_ours_buys_little_more_on_demand_time_than_the_deadline_needs(scene):
+    deadline_s = 3 * 3600 + 120
+    assert (bound := scene.bound(deadline_s)) == pytest.approx(48 * 0.25e6 + 16e6, rel=1e-3)
+    run = policies.ours(scene, deadline_s)
+    assert run.now <= deadline_s and bound < run.bill < 1.15 * bound
