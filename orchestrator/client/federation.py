@@ -39,8 +39,10 @@ def federate(
 
 
 def _arrays(weights: object) -> dict[str, Any]:
-    if not isinstance(weights, Mapping) or not weights:
+    if not isinstance(weights, Mapping):
         raise ConfigError(f"weights must be a dict of arrays, not a {type(weights).__name__}.")
+    if not weights:
+        raise ConfigError("weights is empty: it needs at least one array.")
     arrays = {}
     for name, value in weights.items():
         array = dtypes.to_numpy(value) if dtypes.is_tensor(value) else np.asarray(value)

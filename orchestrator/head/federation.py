@@ -146,7 +146,7 @@ class Federation:
                 await run.over.wait()
 
     async def _enter(self, record: Record, state: str) -> None:
-        record.state = state
+        record.state, record.message = state, None
         record.ended_at = time.time() if record.ended else None
         if state == "running":
             self._launch(record)

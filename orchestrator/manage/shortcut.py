@@ -85,17 +85,19 @@ class Shortcut(Generic[T]):
             self._end(self._loan, abandon=True)
 
     async def _borrow(self, terms: Terms, item: bytes) -> None:
-        if lent := await self._loans.arrange(terms.model, terms.priority, self._host):
-            with contextlib.suppress(OSError), contextlib.closing(Pipes.open(lent)) as pipes:
-                self._loan = _Loan(pipes, lent.execution)
-                pipes.send(Kind.VALUE, item)
-                if self._streak < STREAK:  # other requests came meanwhile
-                    self.step_aside(crowded=True)
-                await self._relay_answers(self._loan)
-                self._end(self._loan, abandon=False)
-        if self._loan is None or self._loan.served < STREAK:
+        try:
+            if lent := await self._loans.arrange(terms.model, terms.priority, self._host):
+                with contextlib.suppress(OSError), contextlib.closing(Pipes.open(lent)) as pipes:
+                    self._loan = _Loan(pipes, lent.execution)
+                    pipes.send(Kind.VALUE, item)
+                    if self._streak < STREAK:  # other requests came meanwhile
+                        self.step_aside(crowded=True)
+                    await self._relay_answers(self._loan)
+                    self._end(self._loan, abandon=False)
+        finally:
+            loan, self._loan = self._loan, None
+        if loan is None or loan.served < STREAK:
             self._streak = 0
-        self._loan = None
         self._settle(Status.SKIPPED, None)
 
     async def _relay_answers(self, loan: _Loan) -> None:

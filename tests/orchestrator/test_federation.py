@@ -29,6 +29,15 @@ def test_bad_update_is_dropped_with_its_reason(update, words):
     assert (mean.dtype, list(mean)) == (np.float32, [2, 2])
 
 
+@pytest.mark.parametrize(
+    ("weights", "words"),
+    [([1], "not a list"), ({}, "is empty"), ({"w": np.array([np.nan])}, "finite real numbers")],
+)
+def test_bad_first_weights_are_refused(cluster, weights, words):
+    with pytest.raises(orc.ConfigError, match=words):
+        cluster.federate(stages.echo, weights)
+
+
 def test_rounds_drop_late_updates_need_a_quorum_and_can_be_steered(tmp_path):
     @orc.stage
     def train(weights):

@@ -34,8 +34,9 @@ def obey(order):
 
 
 @pytest.fixture
-def ask(port):
-    path = f"/v2/models/{port.deploy(obey, 'obey')}/infer"
+def ask(port, request):
+    name = port.deploy(obey, request.node.name)
+    path = f"/v2/models/{name}/infer"
 
     def ask(order, tries=20):
         """The first answer that came over a loan, if any."""
@@ -49,16 +50,17 @@ def ask(port):
                     return reply.get("error") or reply["outputs"][0]["data"]
         return None
 
-    ask.count = 0
-    return ask
+    ask.name, ask.count = name, 0
+    yield ask
+    port.cluster.undeploy(name)
 
 
 def test_results_large_results_and_errors_come_back_and_are_counted(port, ask):
     assert until(lambda: ask("echo")) == [1]
     assert until(lambda: ask("large")) == [1] * 100_000
     assert "ValueError: as told" in until(lambda: ask("raise"))
-    until(lambda: metrics(port, stage="obey")["batch_size_count"] == ask.count, "the loan's report")
-    [stats] = port.ok("GET /v2/models/obey/stats")["model_stats"]
+    until(lambda: metrics(port, stage=ask.name)["batch_size_count"] == ask.count, "the report")
+    [stats] = port.ok(f"GET /v2/models/{ask.name}/stats")["model_stats"]
     timed = stats["inference_stats"]
     assert (timed["success"]["count"], timed["fail"]["count"]) == (ask.count - 1, 1)
 
@@ -79,7 +81,7 @@ def test_a_second_request_queues_behind_one_that_has_the_runner(port, ask, tmp_p
         try:
             until((tmp_path / "gate.begun").exists)
             second = pool.submit(ask, "echo", tries=1)
-            until(lambda: stage_status(port.cluster, "obey")["queued"])
+            until(lambda: stage_status(port.cluster, ask.name)["queued"])
         finally:
             (tmp_path / "gate").touch()
         assert (first.result(), second.result()) == ([1], None)
