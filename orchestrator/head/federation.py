@@ -119,8 +119,11 @@ class Federation:
             order.rounds, order.quorum, order.window_s = settings
             stale, record.done, record.failed = self._weights_file(record), 0, 0
             record.notes, record.first_error, record.started_at = [], None, time.time()
-            await self._enter(record, "running")
-            self._discard(stale)
+            record.state, record.ended_at = "running", None
+            with trio.CancelScope(shield=True):
+                await self._hub.store.put("federation", record.id, record)
+                self._discard(stale)  # before any round, which could write a file of that name
+                await self._enter(record, "running")
 
     async def _steer(self, command: commands.SteerJob) -> None:
         """Pausing gives up the round in progress, and resuming starts it again."""

@@ -48,7 +48,10 @@ class WrongState(ConfigError):
 class Supplier(Protocol):
     """Whatever can start nodes: the fleet, where there are pools."""
 
-    async def start_nodes(self, role: str, count: int) -> list[str]:
+    async def prepare(self) -> None:
+        """Learn what can be started."""
+
+    def start_nodes(self, role: str, count: int) -> list[str]:
         """Ask for up to `count` nodes, and return the names that they will join under."""
 
     async def take_back(self, names: list[str]) -> None:
@@ -86,13 +89,15 @@ class Membership:
         }
         if not increments:
             raise ConfigError('A scale-out needs an increment for a role, such as {"worker": 2}.')
+        if self.supplier is not None:
+            await self.supplier.prepare()  # first: it fills any shortfall that it sees meanwhile
         with _as_wrong_state():
             growth = self._members.scale_out(increments)
         self._wait_for_nodes()
         try:
             if self.supplier is not None:
                 for role, count in increments.items():
-                    growth.started += await self.supplier.start_nodes(role, count)
+                    growth.started += self.supplier.start_nodes(role, count)
         except Exception:
             await self._roll_back(RollBack())
             raise

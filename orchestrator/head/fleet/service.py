@@ -87,7 +87,7 @@ class FleetService:
         self._tokens = set(books.rentals)
         self._saved_changes = 0
         self._errands: list[str] = []  # the node of each order that is being carried out
-        Estimates(hub, fleet, self._survey, self._meter, cluster.head.price, self._prepare)
+        Estimates(hub, fleet, self._survey, self._meter, cluster.head.price, self.prepare)
         for name in self._pools:
             self._on_quote(supplier := self._supplier(name))
             hub.nursery.start_soon(supplier.keep_quoting, self._on_quote)
@@ -111,9 +111,8 @@ class FleetService:
                 self._hub.nursery.start_soon(self._record_progress)
             await trio.sleep(TICK_S)
 
-    async def start_nodes(self, role: str, count: int) -> list[str]:
+    def start_nodes(self, role: str, count: int) -> list[str]:
         """Start as many of `count` nodes as the pools of a role have room for, and name them."""
-        await self._prepare()
         ids = [id for id, shape in self._survey.shapes.items() if shape.role == role]
         now = self._clock()
         return self.fleet.rent_by_hand(self.fleet.market.available(ids, now), count, now)
@@ -234,7 +233,7 @@ class FleetService:
             except (OSError, Error) as error:
                 log.error("Spend could not be saved: %s", error)
 
-    async def _prepare(self, within_s: float = QUOTES_S) -> None:
+    async def prepare(self, within_s: float = QUOTES_S) -> None:
         """Have prices and speeds at hand."""
         await until(self.fleet.market.has_heard_all, within_s)
         await self._meter.exchange()
@@ -246,7 +245,7 @@ class FleetService:
                     f"Pool {pool.name!r} has no price, so a budget cannot be kept. Give it a "
                     "`price` in dollars a node-hour, or 0 if it is free."
                 )
-        await self._prepare(JOB_QUOTES_S)
+        await self.prepare(JOB_QUOTES_S)
 
     def _open(self, run: JobRun) -> None:
         self.fleet.market.forgive()
