@@ -76,6 +76,13 @@ class Lease:
     def reserved(self) -> int:
         return self.bill_to(self.until + self.shutdown_s) - self.charged
 
+    def postpone(self, since: float) -> None:
+        """Start later and last as long, without letting rounding add a second to the bill."""
+        reserved = self.reserved
+        self.since, self.until = since, since + self.until - self.since
+        while self.reserved > reserved:
+            self.until = math.nextafter(self.until, -math.inf)
+
     def extension(self, until: float) -> int:
         return max(0, self.bill_to(until + self.shutdown_s) - self.charged - self.reserved)
 

@@ -191,7 +191,7 @@ class Rentals:
         if sighting.state == "running":
             rental.billing = True
         elif not rental.billing and true_at > lease.since:  # neither bill nor lease has begun
-            lease.since, lease.until = true_at, true_at + lease.until - lease.since
+            lease.postpone(true_at)
 
     def _close(self, rental: Rental, sighting: Sighting, now: float) -> None:
         name, pool = rental.name, rental.offer.pool

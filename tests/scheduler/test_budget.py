@@ -109,3 +109,9 @@ def test_the_times_of_the_steps_of_a_pipeline_add_up():
     speeds.add("first", "large", "input", 6)
     speeds.add("second", "large", "input", 3)
     assert speeds.of(["first", "second"], "large", "input").mean == pytest.approx(2)
+
+
+def test_a_lease_that_starts_late_reserves_no_more_than_it_did():
+    lease = Lease("job", "pool", 3600, 0, 0, since=29.98509937497716, until=33.98509937497716)
+    lease.postpone(32.291645480744634)  # 4 s later than this rounds to a little over 4 s
+    assert lease.reserved == 4 and lease.until == pytest.approx(36.2916454807)
