@@ -88,6 +88,8 @@ class Agent:
             raise self._failure
 
     async def _heed_signals(self, scope: trio.CancelScope) -> None:
+        # The receiver puts this back, so that a repeated signal cannot cut the clean-up short.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
             async for number in signals:
                 if self._leaving and number == signal.SIGTERM:

@@ -86,7 +86,10 @@ def test_leaving_node_hands_its_work_back(launch, tmp_path, how):
     leaver = head.join("leaver", "--cpus", 1)
     future = head.connect().submit(do, ("gate", tmp_path))
     until(lambda: arrivals(tmp_path))
-    leaver.terminate() if how == "sigterm" else head.cli("drain", "leaver")
+    if how == "sigterm":  # again and again, as Slurm and a node's lease send it
+        until(lambda: leaver.terminate() or leaver.poll() is not None)
+    else:
+        head.cli("drain", "leaver")
     assert leaver.wait(30) == 0
     (tmp_path / "open").touch()
     head.join("heir", "--cpus", 1)
