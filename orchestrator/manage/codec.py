@@ -59,6 +59,7 @@ class _Parameters(msgspec.Struct, frozen=True):
     priority: Annotated[int, msgspec.Meta(ge=0, le=9)] = 0
     timeout: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0  # in microseconds
     sequence_id: int | Annotated[str, msgspec.Meta(max_length=1024)] = 0
+    sequence_start: bool = False
     binary_data_output: bool = False
 
 
@@ -102,6 +103,7 @@ class Order:
     in_json: frozenset[str]  # the outputs that do not go in binary
     inputs: tuple[_Input, ...]  # without their data
     verbatim: _Verbatim | None
+    starts_sequence: bool
 
 
 def read_request(model: Model, request: Request) -> tuple[Order, list[bytes], int]:
@@ -263,7 +265,8 @@ def _order(model: Model, header: _Header) -> Order:
         select=tuple(wishes) if len(wishes) < len(model.outputs.tensors) else None,
     )
     in_json = frozenset(name for name in wishes if not binary[name])
-    return Order(model, header.id, terms, tuple(wishes), in_json, inputs, _verbatim(model, inputs))
+    verbatim, starts = _verbatim(model, inputs), given.sequence_start
+    return Order(model, header.id, terms, tuple(wishes), in_json, inputs, verbatim, starts)
 
 
 def _verbatim(model: Model, inputs: Sequence[_Input]) -> _Verbatim | None:

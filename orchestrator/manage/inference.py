@@ -28,6 +28,7 @@ from orchestrator.workers.errors import Error
 from .codec import Order, Terms, read_request, write_response
 from .http import HttpError, Request, Response
 from .model import Model
+from .sequences import Sequences
 from .server import Connection
 from .shortcut import Shortcut
 from .statistics import Statistics
@@ -81,6 +82,7 @@ class Inference:
         self._statistics = statistics
         self._shared_owner = head.sessions.add_owner(self._take)
         self._shortcut = Shortcut(hub, head.loans, self._take_directly)
+        self._sequences = Sequences(hub)
         self._spare_owners: list[int] = []
         self._next_call = 0
         self._flights: dict[int, _Flight] = {}  # by unanswered call
@@ -94,6 +96,7 @@ class Inference:
         if request.size >= THREAD_FROM_BYTES or b"content-encoding" in request.headers:
             return connection.reply_later(self._infer_large, connection, request, model, began)
         order, items, form = read_request(model, request)
+        self._sequences.check(order)
         flight = _Flight(connection, order, items, form, began, {}, self._shared_owner, awaited=1)
         connection.withdraw = functools.partial(self._shortcut.abandon, flight)
         if self._flights or not self._shortcut.offer(flight, order.terms, items, began):
@@ -107,6 +110,7 @@ class Inference:
             read_request, model, request, limiter=self._converting
         )
         request.pieces.clear()
+        self._sequences.check(order)
         connection.hold(sum(map(len, items)))  # more than the body, if that was compressed
         await self._send_unanswered(_Flight(connection, order, items, form, began, {}))
 

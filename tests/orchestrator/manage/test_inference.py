@@ -1,13 +1,15 @@
 """HTTP calls among native ones: batches, priorities, limits and faults."""
 
+import contextlib
 import json
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import orchestrator as orc
-from tests.orchestrator.manage.support import VECTOR, double, gated, metrics, tensor
+from tests.orchestrator.manage.support import VECTOR, Port, double, gated, metrics, tensor
 from tests.support import stage_status, until
 
 
@@ -89,6 +91,29 @@ def test_a_sequence_id_is_a_native_affinity(port):
     for affinity in ("seven", 7):
         terms = {"sequence_id": affinity}
         assert data(port.infer(name, tensor([1], [], "INT64"), parameters=terms)) == [11]
+
+
+def test_a_sequence_hears_once_that_a_restart_took_its_state(launch):
+    port = Port(launched := launch("--cpus", 1))
+    name = port.deploy(Total, "total", instances=1)
+
+    def add(sequence, **terms):
+        terms["sequence_id"] = sequence
+        return Port(launched).infer(name, tensor([1], [], "INT64"), parameters=terms)
+
+    def saved():
+        with contextlib.closing(sqlite3.connect(launched.state / "state.db")) as db:
+            return str(db.execute("SELECT value FROM records WHERE kind = 'sequences'").fetchall())
+
+    assert [data(add(sequence)) for sequence in ("going", "begun")] == [[1], [2]]
+    until(lambda: "begun" in saved())
+    launched.head.kill()
+    launched.head.wait()
+    launched.start()
+    assert "the head restarted" in add("going").json["error"]
+    assert data(add("going")) == [1]
+    assert data(add("begun", sequence_start=True)) == [2]
+    assert data(add("new")) == [3]
 
 
 def test_a_failed_row_is_named(port):
