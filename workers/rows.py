@@ -106,9 +106,17 @@ def collate(items: Sequence[Any], how: Collate) -> Any:
 
 def uncollate(result: Any, count: int) -> Rows:
     """What a batched body returned, checked to hold `count` results."""
+    if type(result) is tuple and len(result) > 1 and all(_is_column(c, count) for c in result):
+        # Where their number equals the batch's size, they would pass for its results.
+        advice = "as a tuple (name them in a dict, or put the items' results in a list)"
+        raise WrongRows(f"was given a batch of {count}, and returned {len(result)} arrays {advice}")
     if type(result) is list or type(result) is tuple:
         return list(_checked(result, count, "a " + type(result).__name__))
     return Stacked(_checked(result, count, "an array"), count)
+
+
+def _is_column(value: Any, count: int) -> bool:
+    return tuple(getattr(value, "shape", ())[:1]) == (count,)
 
 
 def _checked(value: Any, count: int, what: str) -> Any:

@@ -203,6 +203,13 @@ def test_a_body_that_returns_too_few_rows_is_told_so(shared):
         list(shared.map(short, range(4)))
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_tuple_of_columns_never_passes_for_results(shared, size):
+    both = orc.stage(lambda x: (x * 2, x * 3), name="both", batch=gathered(size))
+    with pytest.raises(orc.StageError, match=r"returned 2 arrays as a tuple \(name them in a dict"):
+        list(shared.map(both, np.arange(size)))
+
+
 def test_new_code_under_a_name_loses_no_call_and_undeploying_drains(shared):
     def version(n, number):
         time.sleep(0.002)
