@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import events, gangs, loans
-from .catalog import Catalog
+from .catalog import Catalog, in_use
 from .deployments import Deployments
 from .dispatch import Dispatch
 from .effects import Effect
@@ -28,6 +28,7 @@ class Scheduler:
         self._deployments = Deployments(world, catalog, self._placement)
         self.gangs = gangs.Gangs(world, executions)
         self._loans = loans.Loans(world, executions)
+        self._jobs = jobs
         lifecycle = Lifecycle(world, executions, self._placement, self._deployments)
         self._handlers: dict[type[events.Event], Callable[[Any], object]] = {
             events.NodeJoined: lifecycle.join,
@@ -44,7 +45,7 @@ class Scheduler:
             events.Deployed: self._deployments.deploy,
             events.Undeployed: self._deployments.undeploy,
             events.Proposed: lambda event: catalog.admit(event.route),
-            events.JobStarted: jobs.start,
+            events.JobStarted: self._start_job,
             events.JobHeld: jobs.hold,
             events.RowsLost: jobs.redo,
             events.JobEnded: jobs.end,
@@ -81,3 +82,11 @@ class Scheduler:
     def next_deadline(self) -> float | None:
         """When `plan` must run again even if nothing happens."""
         return self.world.timers.next_deadline()
+
+    def _start_job(self, event: events.JobStarted) -> None:
+        """A job gets new instances, as on a cluster of its own, unless others are using them."""
+        known = (self.world.stages.get(spec.key) for spec in event.route)
+        unused = [stage for stage in known if stage is not None and not in_use(stage)]
+        self._jobs.start(event)
+        for stage in unused:
+            self._placement.reload(stage)

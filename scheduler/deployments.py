@@ -37,6 +37,8 @@ class Deployments:
             stage.used_at = world.now
             if stage.failure is not None:
                 forgive(stage)
+            if same and event.replace:
+                self._placement.reload(stage)
             world.feed(stage)
         if deployment.pending is not None:
             self._drain(self._release(deployment.pending))

@@ -243,6 +243,12 @@ class Placement:
                     self.unload(instance)
         self._catalog.forget_unused()
 
+    def reload(self, stage: Stage) -> None:
+        """Have new instances replace the loaded ones, since the files that they read may be old."""
+        for instance in list(stage.instances):
+            if instance.loaded_at is not None and not self._holds_sessions(instance):
+                self._executions.retire(instance)
+
     def unload(self, instance: Instance) -> None:
         stage = instance.stage
         if not (self._holds_sessions(instance) or _is_kept(stage, len(stage.instances))):

@@ -21,7 +21,10 @@ def main() -> None:
         stages = _by_name(os.fsdecode(order.file))
         with Cluster(Session(order.head, None, patience_s=0.0)) as cluster:
             for stage in stages.values():
-                cluster.deploy(stage, replace=True)
+                try:
+                    cluster.deploy(stage)  # a restarted head is loading it already
+                except ConfigError:
+                    cluster.deploy(stage, replace=True)
     except Error as error:
         sys.exit(str(error))
 

@@ -23,6 +23,30 @@ def done_rows(cluster, job):
     return next(each["done"] for each in cluster.status()["jobs"] if each["id"] == job.id)
 
 
+class Scaled:
+    def __init__(self, file):
+        self.factor = np.load(file)
+
+    def __call__(self, number):
+        return int(number * self.factor)
+
+
+def test_a_new_job_and_a_replaced_deployment_read_their_files_afresh(cluster, tmp_path):
+    file, output = tmp_path / "factor.npy", tmp_path / "out.npy"
+    scaled = orc.stage(Scaled, instances=1).bind(file=file)
+    for factor in (1, 2):
+        np.save(file, factor)
+        cluster.run(scaled, range(3), output, overwrite=True).wait()
+        assert list(np.load(output)) == [0, factor, 2 * factor]
+    cluster.deploy(scaled)
+    np.save(file, 3)
+    cluster.run(scaled, range(3), output, overwrite=True).wait()
+    assert list(np.load(output)) == [0, 2, 4]  # a deployment keeps its instance
+    cluster.deploy(scaled, replace=True)
+    assert cluster.call("Scaled", 1) == 3
+    cluster.undeploy(scaled)
+
+
 def test_job_writes_its_answers_in_order_and_leaves_nothing_else(cluster, tmp_path):
     rows = np.random.default_rng(0).random((5000, 64), "f4")
     np.save(tmp_path / "in.npy", rows)
