@@ -9,10 +9,9 @@ from pathlib import Path
 
 from ..errors import ConfigError
 from .cells import Survey
-from .layout import Layout, Row, find_layout
+from .layout import Layout, Row, find_layout, table_lines
 from .spool import BATCH_BYTES, Batch
 from .tables import choose, remark
-from .text import read_lines
 
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum)\W*", re.IGNORECASE)
 
@@ -81,11 +80,8 @@ def _some(rows: Iterator[Row]) -> Iterator[Row]:
 def _rows(path: Path, layout: Layout, report_gaps: bool) -> Iterator[Row]:
     width = len(layout.names)
     least = max(at for at, name in enumerate(layout.names) if name) + 1
-    # A title is not held to the rules of quoting.
-    numbered = enumerate(read_lines(path), 1)
-    lines = ("\n" if number < layout.header_line else line for number, line in numbered)
     previous: Row | None = None
-    for line, cells in layout.dialect.rows(path, lines):
+    for line, cells in layout.dialect.rows(path, table_lines(path, layout.header_line)):
         if line <= layout.header_line or (cells == [""] and least > 1):
             continue
         if report_gaps and previous and line > previous[0] + 1 + "".join(previous[1]).count("\n"):

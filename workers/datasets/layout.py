@@ -14,6 +14,7 @@ import attrs
 
 from ..errors import ConfigError
 from .cells import NUMBERS, Kind, kind_of
+from .quotes import find_swallowed
 from .tables import remark
 from .text import read_lines
 
@@ -78,7 +79,18 @@ def find_layout(path: Path, header_needed: bool) -> Layout:
     if len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]):
         dialect = attrs.evolve(dialect, spaced=True)
         rows = _sample(path, lines, dialect)
+    header_line = rows[_header_at(rows) or 0][0]
+    quotes_names = lines[header_line - 1].startswith('"')  # so its writer knows how to quote
+    if dialect.quoted and not quotes_names and _quotes_are_text(path, dialect, header_line):
+        dialect = attrs.evolve(dialect, quoted=False)
+        rows = _sample(path, lines, dialect)
     return _with_header(path, dialect, rows, header_needed)
+
+
+def table_lines(path: Path, header_line: int) -> Iterator[str]:
+    """The file's lines with the title's left empty, since that is not held to rules of quoting."""
+    for number, line in enumerate(read_lines(path), 1):
+        yield "\n" if number < header_line else line
 
 
 def _first_lines(path: Path) -> list[str]:
@@ -133,6 +145,28 @@ def _quotes_pair_up(path: Path, dialect: Dialect) -> bool:
     return True
 
 
+def _quotes_are_text(path: Path, dialect: Dialect, header_line: int) -> bool:
+    """Two stray quotes pair up too, and would make one cell of all the rows between them."""
+    if not any('"' in line for line in read_lines(path)):
+        return False
+    found = find_swallowed(dialect.rows(path, table_lines(path, header_line)), dialect.delimiter)
+    if found is None:
+        return False
+    span = f"{path}, lines {found.first} to {found.last}"
+    if not found.likely:
+        remark(f"{span}: these are read as one row, because a quoted cell runs over them.")
+        return False
+    problem = f"{span}: these look like rows, but a pair of quotes would join them into one"
+    otherwise = "If they are one row, put the header's names in quotes."
+    if dialect.delimiter != "\t":
+        raise ConfigError(
+            f"{problem}. Put each cell that holds a quote in quotes, and double the quote inside "
+            f"it. {otherwise}"
+        )
+    remark(f"{problem}, so all quotes are read as text. {otherwise}")
+    return True
+
+
 def _filled(row: Row) -> set[int]:
     return {at for at, cell in enumerate(row[1]) if cell.strip()}
 
@@ -167,12 +201,41 @@ def _with_header(path: Path, dialect: Dialect, rows: list[Row], needed: bool) ->
             )
         remark(f"{path} has no header, so line {line} is read as data.")
         return Layout(dialect, [str(number) for number in range(len(names))], 0)
+    if at and _may_be_one_column(rows, at):
+        raise ConfigError(
+            f"{path}, line {rows[at - 1][0]}: {rows[at - 1][1][0][:60]!r} may be a title above the "
+            f"columns {names[:5]}, or the file may have one column whose cells hold "
+            f"{dialect.delimiter!r}. Put an empty line after a title, or put such cells in quotes."
+        )
     if at or any(_numeric(rows[at])):
         skipped = ", and what is above it is skipped" if at else ""
         remark(f"{path}: line {line} is read as the header{skipped}.")
     if not names[0] and any(row[1][0].strip() for row in rows[at:]) and "index" not in names:
         names[0] = "index"
     return Layout(dialect, names, line)
+
+
+def _may_be_one_column(rows: list[Row], at: int) -> bool:
+    """Whether nothing sets the row at `at` apart as a header, from the lines above or below."""
+    line, names = rows[at]
+    if rows[at - 1][0] < line - 1 or any(len(cells) > 1 for _, cells in rows[:at]):
+        return False
+    if rows[at - 1][1][0].startswith("# "):  # a comment
+        return False
+    if any(_numeric(rows[at])):
+        return all(_numeric(rows[at]))  # or else they are labels, such as years
+    for column, name in enumerate(names):
+        below = [cells[column] for _, cells in rows[at + 1 :] if column < len(cells)]
+        forms = [form for form in map(_form, below) if form is not Kind.MISSING]
+        if _form(name) is Kind.TEXT and 2 * forms.count(Kind.TEXT) < len(forms):
+            return False
+    return True
+
+
+def _form(cell: str) -> Kind:
+    """A cell's kind, with dates, times and sums of money counted among the keys."""
+    kind = kind_of(cell)
+    return Kind.ID if kind is Kind.TEXT and re.fullmatch(r"\W*\d[\d\WTZ]*", cell) else kind
 
 
 def _is_header(row: Row, following: list[Row]) -> bool:

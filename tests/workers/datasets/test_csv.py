@@ -111,6 +111,16 @@ def test_the_last_of_many_rows_decides_the_type_of_the_first(last, first):
         ("a,b,c\nx,,\ny,,\nz,,\n", [{"a": a, "b": "", "c": ""} for a in "xyz"]),
         ('tags,x\n"1,2",1.234\n', [{"tags": "1,2", "x": 1.234}]),
         ("Title\nx,y\n1,2\n", [{"x": 1, "y": 2}]),
+        ("Title\nx,y\na,2024-01-31\n", [{"x": "a", "y": "2024-01-31"}]),
+        ("Title\n\nx,y\na,b\n", [{"x": "a", "y": "b"}]),
+        ("# Title\nx,y\na,b\n", [{"x": "a", "y": "b"}]),
+        ("Title,\nx,y\na,b\n", [{"x": "a", "y": "b"}]),
+        ('tags\n"a;b"\n"c;d"\n"e;f"\n', [{"tags": tags} for tags in ("a;b", "c;d", "e;f")]),
+        ('n,x\n1,"Main St\nSalem, OR"\n', [{"n": 1, "x": "Main St\nSalem, OR"}]),
+        ('x,n\n"a, b\nc",1\n', [{"x": "a, b\nc", "n": 1}]),
+        ('x\ty\nf\t"if a:\n\tb"\n', [{"x": "f", "y": "if a:\n\tb"}]),
+        ('"n","x"\n1,"a\n2,b"\n', [{"n": 1, "x": "a\n2,b"}]),
+        ('n,x\n1,"a\n2,b"\n3,"c\nd"\n', [{"n": 1, "x": "a\n2,b"}, {"n": 3, "x": "c\nd"}]),
     ],
     ids=lambda each: str(each)[:20],
 )
@@ -126,6 +136,11 @@ def test_an_unusual_table_is_found(content, expected):
         ("a,b\n1,2\n3,4,5\n", "line 3: this row has 3 cells"),
         ("a,b\nr,1,2\ns,3,4\n", "line 2: this row has 3 cells"),
         ('a,b\n1,2\n"3,4\n5,6\n', "line 3: a quote"),
+        ('n,x\n1,"No, never\n2,b\n3,ever"\n', "lines 2 to 4: these look like rows"),
+        ('x;y\na;"b\n' + "c;d\n" * 10 + 'e;f"\n', "lines 2 to 13: these look like rows"),
+        ("tags\ncat;dog\nbird;cow\nfish;cat\n", "line 1: 'tags' may be a title .* hold ';'"),
+        ("tags\nant\ncat|dog\nbird|cow\nfish|cat\n", "line 2: 'ant' may be a title"),
+        ("review\ngood, but slow\nbad, very bad\nfine, I guess\n", "line 1: 'review' may be"),
         ("a,b,a\n1,2,3\n", "columns 1 and 3 are both named 'a'"),
         ("a,,c\n1,2,3\n4,5,6\n", "line 2: column 2 holds '2', but has no name"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1: .* looks like data"),
@@ -145,6 +160,8 @@ def test_an_ambiguous_table_is_refused_with_its_line_and_cause(content, message)
     [
         ("Title\n" + TIDY, "line 2 is read as the header"),
         ("a,b\nx,1\ny,#DIV/0!\nz,2\n", "line 3: column 'b' is read as text, because of '#DIV/0!'"),
+        ('a,b\nx,"y\nz,w"\n', "lines 2 to 3: these are read as one row"),
+        ('a\n"x\ny\nz"\n', "lines 2 to 4: these are read as one row"),
         ("a,b\nx,1\n,\nz,2\n", "line 3: empty rows"),
         ("a,b\nx,1\nTotal,1\n", "line 3: this looks like a row of totals"),
         ("a;b\n0,5;1.234\n", "line 2: '1.234' has a thousands separator"),
@@ -156,6 +173,17 @@ def test_an_ambiguous_table_is_refused_with_its_line_and_cause(content, message)
 def test_a_reading_that_could_surprise_is_remarked_on(caplog, content, remark):
     read_saved("a.csv", content)
     assert remark in caplog.text
+
+
+@pytest.mark.parametrize("names", [("id", "text"), ("text", "id"), ("key", "text", "id")])
+@pytest.mark.parametrize("closing", [11, 290])
+def test_rows_between_two_stray_quotes_among_tabs_are_all_read(caplog, names, closing):
+    texts = {10: '"Never again, she said.', closing: 'Not ever."'}
+    rows = [{"id": n, "key": f"k{n}", "text": texts.get(n, "plain")} for n in range(300)]
+    rows = [{name: row[name] for name in names} for row in rows]
+    lines = ["\t".join(map(str, cells)) for cells in (names, *(row.values() for row in rows))]
+    assert read_saved("a.tsv", "\n".join(lines)) == rows
+    assert f"lines 12 to {closing + 2}: these look like rows" in caplog.text
 
 
 def test_a_tidy_table_gets_no_remark(caplog):
