@@ -89,7 +89,8 @@ class Job:
                 if fields["ended"]:
                     break
                 if time.monotonic() >= deadline:
-                    raise Timeout(f"Job {self.id} is still running after {limit_s:g} s.")
+                    state = "paused" if fields["state"] == "paused" else "running"
+                    raise Timeout(f"Job {self.id} is still {state} after {limit_s:g} s.")
         finally:
             session.connection.persistent -= timeout is None
         if fields.get("uncollected"):

@@ -97,11 +97,23 @@ class Federation:
         for record in self._records.values():
             if record.order.request == order.request:  # asked again, after a lost connection
                 return record.id
+        self._check_quorum(order.quorum)
         record = Record(secrets.token_hex(4), order, time.time())
         self._records[record.id] = record
         with trio.CancelScope(shield=True):
             await self._enter(record, "running")
         return record.id
+
+    def _check_quorum(self, quorum: float | None) -> None:
+        """A private cluster without pools has all the workers that it ever will."""
+        config = self._hub.config
+        workers = 1 if config.workers is None else config.workers
+        fixed = config.private and config.config_file is None and workers > 0
+        if fixed and isinstance(quorum, int) and quorum > workers:
+            raise ConfigError(
+                f"The quorum is {quorum} workers, but this private cluster has {workers}. "
+                f"Lower it, or use orc.local(workers={quorum})."
+            )
 
     async def _restart(self, command: commands.RestartJob) -> None:
         """From the first weights again, with whichever settings are given."""

@@ -16,7 +16,7 @@ import trio
 from orchestrator.scheduler import effects, events
 from orchestrator.workers.blobs import BlobLost
 from orchestrator.workers.courier import Courier
-from orchestrator.workers.datasets.results import Piece, gaps
+from orchestrator.workers.datasets.results import INDEX, Piece, gaps
 from orchestrator.workers.errors import Error, printable
 from orchestrator.workers.wire import commands
 from orchestrator.workers.wire.channel import Buffer
@@ -126,11 +126,15 @@ class JobRun:
             await self._conclude()
         except (OSError, Error) as error:
             self._hub.happen(events.JobEnded(record.id))
-            kept = f"The {record.done} results so far are kept: repeat the command to go on."
             problem = f"{record.output} could not be written: {error}."
             text = str(error) if isinstance(error, Error) else problem
-            record.state, record.message = "failed", printable(f"{text} {kept}")
+            record.state, record.message = "failed", printable(f"{text} {self._what_is_kept()}")
         record.ended_at = time.time()
+
+    def _what_is_kept(self) -> str:
+        if os.path.exists(self.folder.path / INDEX):
+            return f"The {self.record.done} results so far are kept: repeat the command to go on."
+        return f"The results so far were in {self.folder.path}, and are gone: start again."
 
     async def _work(self) -> None:
         rehearsal = trio.CancelScope()
@@ -207,7 +211,10 @@ class JobRun:
             if self.record.failed > order.max_failures:
                 return f"The job stopped because more than {order.max_failures} items failed."
         elif self._first_failed == FIRST_ITEMS < order.source.count:
-            return f"The job stopped because its first {FIRST_ITEMS} items all failed."
+            return (
+                f"The job stopped because its first {FIRST_ITEMS} items all failed. To go on past "
+                "them, give --max-failures the number that you can accept."
+            )
         return None
 
     async def _conclude(self) -> None:

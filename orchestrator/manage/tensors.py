@@ -39,8 +39,7 @@ def from_binary(spec: TensorSpec, datatype: str, shape: list[int], raw: memoryvi
 
 def from_json(spec: TensorSpec, shape: list[int], data: list[Any]) -> NDArray:
     """`data` is flat, or nested in row-major order."""
-    while data and all(type(each) is list for each in data):
-        data = [cell for each in data for cell in each]
+    data = _flat(data, shape)
     allowed = {str} if is_text(spec) else _JSON_TYPES[np.dtype(spec.dtype).kind]
     if not allowed.issuperset(map(type, data)):  # NumPy would make 1 of 1.5, and 5 of "5"
         stranger = next(cell for cell in data if type(cell) not in allowed)
@@ -89,6 +88,19 @@ def from_items(spec: TensorSpec, items: list[Any] | NDArray, batched: bool) -> N
     if len({array.shape for array in arrays}) > 1:
         raise BadTensor("differs in shape from row to row. Send one row in each request")
     return np.stack(arrays)
+
+
+def _flat(data: list[Any], shape: list[int]) -> list[Any]:
+    """Lists may leave axes out or run them together, but must not cut across the shape."""
+    sizes = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
+    while data and all(type(each) is list for each in data):
+        lengths = sorted(set(map(len, data)))
+        if len(lengths) > 1:
+            raise BadTensor(f"is ragged: it has lists of {lengths[0]} and {lengths[-1]} elements")
+        if all(len(data) * size != math.prod(shape) for size in sizes):
+            raise BadTensor(f"is nested as {len(data)} lists, which its shape {shape} does not fit")
+        data = [cell for each in data for cell in each]
+    return data
 
 
 def _split(raw: memoryview) -> list[bytes]:

@@ -49,6 +49,8 @@ def test_rounds_drop_late_updates_need_a_quorum_and_can_be_steered(tmp_path):
     first = {"w": np.zeros(20_000)}  # large enough to travel by reference
     with orc.local(1, workers=2) as cluster:
         ask = cluster._session.ask
+        with pytest.raises(orc.ConfigError, match="is 3 workers, but this private cluster has 2"):
+            cluster.federate(train, first, quorum=3)
         job = cluster.federate(train, first, rounds=3, quorum=2)
         assert set(job.wait().weights["w"]) == {6}
 

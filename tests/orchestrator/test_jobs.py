@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 
@@ -88,11 +89,23 @@ def test_status_counts_a_failed_row_against_the_step_that_failed_it(cluster, tmp
     assert [(each["succeeded"], each["failed"]) for each in stages] == [(8, 1), (8, 0)]
 
 
+def test_job_whose_folder_is_deleted_says_that_its_results_are_gone(cluster, tmp_path):
+    @orc.stage
+    def delete(n):
+        shutil.rmtree(tmp_path / "results", ignore_errors=True)
+        return n
+
+    (tmp_path / "results").mkdir()
+    report = cluster.run(delete, range(3), tmp_path / "results/out.npy").wait(check=False)
+    assert report.state == "failed"
+    assert "are gone" in report.message and "kept" not in report.message
+
+
 def test_job_stops_early_and_a_repaired_stage_then_runs(cluster, tmp_path):
     output = tmp_path / "out.npy"
     report = cluster.run(double, [None] * 50_000, output).wait(check=False)
     assert (report.state, output.exists()) == ("failed", False)
-    assert "first 100 items all failed" in report.message
+    assert "first 100 items all failed" in report.message and "--max-failures" in report.message
     assert "TypeError" in errors_of(output)[0]
     report = cluster.run(double, [1, None, None, 2], output, max_failures=1).wait(check=False)
     assert "more than 1 items failed" in report.message

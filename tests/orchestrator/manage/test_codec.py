@@ -56,6 +56,8 @@ BAD = {
     "must have shape [-1, 2], not [2]. Its first axis counts rows": [GOOD | {"shape": [2]}],
     "has 3 elements, but its shape [1, 2] takes 2": [GOOD | {"data": [1, 2, 3]}],
     "holds '2', which is not of its datatype": [GOOD | {"data": [1, "2"]}],
+    "is ragged: it has lists of 1 and 3": [tensor([[1], [2, 3, 4]], [2, 2])],
+    "nested as 2 lists, which its shape [3, 2]": [tensor([[1, 2, 3], [4, 5, 6]], [3, 2])],
     "holds None": [GOOD | {"data": [1, None]}],
     "outside the range of float32": [GOOD | {"data": [1, 1e300]}],
     "needs either data or": [GOOD | {"data": None}],

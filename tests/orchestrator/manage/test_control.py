@@ -5,6 +5,7 @@ import subprocess
 import time
 
 import numpy as np
+import pytest
 
 import orchestrator as orc
 from tests.orchestrator.manage.support import double, metrics, tensor
@@ -51,6 +52,8 @@ def test_a_job_is_paused_resumed_and_cancelled(port, tmp_path):
     job = port.cluster.run(dawdle, range(100_000), tmp_path / "out.npy")
     paused = port.ok(f"POST /jobs/{job.id}/pause")
     assert paused["state"] == "paused" and "by hand" in paused["waiting_for"][0]
+    with pytest.raises(orc.Timeout, match="still paused"):
+        job.wait(0.01)
     found = metrics(port, job_id=job.id)
     assert (found["job_items dawdle"], found["job_spent_dollars dawdle"]) == (100_000, 0)
     assert port.ok(f"POST /jobs/{job.id}/resume")["state"] == "running"
