@@ -48,7 +48,11 @@ def show_estimate(cluster: Cluster, request: Request, plot: str | None, as_json:
         click.echo(_table(rows, request.terms))
     timed = [row for row in rows if row["seconds"] is not None]
     if len(timed) < len(rows):
-        say("A type is measured when it first runs this stage, and a small --budget is enough.")
+        say(
+            "A type is measured when it first finishes items of this stage. Beside the first type, "
+            "all trials share `trial_share` of the --budget (by default a tenth), and that must "
+            "pay for each one's boot, some items and its shutdown."
+        )
     if plot is not None:
         _draw(timed, request.terms, f"{source.count:,} items", plot)
 

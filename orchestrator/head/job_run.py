@@ -97,6 +97,13 @@ class JobRun:
         self._count(folder.log.pieces)
         self.todo = gaps(folder.log.pieces, record.order.source.count)
         folder.log.pieces.clear()
+        self._done_before, self._spent_before = record.done, record.spent
+
+    def wasted(self, spent: int) -> int:
+        """How much of what the job has spent is known to have finished no item."""
+        if self.record.done > self._done_before:
+            return 0
+        return max(0, spent - self._spent_before) if self.record.done else spent
 
     def take(self, effect: effects.Produced | effects.RowCrashed) -> None:
         self._arrived.append(effect)

@@ -8,6 +8,9 @@ import numpy as np
 import psutil
 import pytest
 
+from orchestrator.head.fleet.report import pause_text
+from orchestrator.scheduler.budget import Account
+from orchestrator.scheduler.fleet.specs import Pause
 from tests.orchestrator.providers.support import pool_text
 from tests.support import alive, cli, is_alive, until
 
@@ -98,6 +101,20 @@ def test_a_job_pauses_at_its_cap_and_resumes_under_a_ceiling_with_its_spend_coun
     assert paused["spent"] < done["spent"] <= grown
     assert any(grown == pytest.approx(14 * 1.1**steps, abs=0.01) for steps in range(1, 21))
     assert re.search(r"Spend by pool: dear \$[\d.]+, the head \$[\d.]+\.", second.stderr)
+
+
+@pytest.mark.parametrize(
+    ("measured", "wasted", "advice"),
+    [
+        (True, 0, r"about \$0.0120 more: .* 0.06 or"),
+        (False, 0, "No speed .* a guess: .* 0.06 or"),
+        (False, 42_000, "No item .* a guess: .* 0.21 or"),
+        (True, 42_000, "No item .* a guess: .* 0.21 or"),
+    ],
+)
+def test_the_advised_budget_allows_for_attempts_that_finished_nothing(measured, wasted, advice):
+    account = Account(cap=50_000, spent=42_000)
+    assert re.search(advice, pause_text(Pause("job", 12_000, measured), account, wasted))
 
 
 def test_a_restarted_head_keeps_its_node_and_its_spend_and_down_leaves_nothing(folder, launch):

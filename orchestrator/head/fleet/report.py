@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from typing import Any
 
-from orchestrator.scheduler.budget import dollars
+from orchestrator.scheduler.budget import Account, dollars
 from orchestrator.scheduler.fleet.core import Fleet
 from orchestrator.scheduler.fleet.rentals import Rental
 from orchestrator.scheduler.fleet.specs import Pause
@@ -14,6 +14,26 @@ from orchestrator.scheduler.fleet.specs import Pause
 from ..hub import Hub
 
 CENT = 10_000
+WASTE_FACTOR = 4  # so that tries that finish nothing cost little beside the one that does
+
+
+def pause_text(pause: Pause, account: Account, wasted: int) -> str:
+    """`wasted` went on leases that finished nothing, perhaps because an item outlasts them."""
+    text = f"It has spent {dollars(account.spent)} of {dollars(account.cap or 0)}, and the "
+    text += "rest cannot pay for another lease. Its results are kept."
+    if pause.to_finish is None:
+        return f"{text} Repeat the command with a larger --budget."
+    more = 1.1 * pause.to_finish
+    if WASTE_FACTOR * wasted > more:
+        more = WASTE_FACTOR * wasted
+        text += f" No item was finished for {dollars(wasted)}, so this is a guess:"
+    elif pause.measured:
+        text += f" Finishing would cost about {dollars(pause.to_finish)} more:"
+    else:
+        text += f" No speed is known yet, and one node needs {dollars(pause.to_finish)} to start,"
+        text += " so this is a guess:"
+    budget = math.ceil((account.spent + more) / CENT) * CENT / 1e6
+    return f"{text} repeat the command with --budget {budget:.2f} or more."
 
 
 class Report:
@@ -22,19 +42,6 @@ class Report:
         hub.status_parts.append(self._add_status)
         hub.explainers.insert(0, self._why)
         self._world = hub.world
-
-    def pause_text(self, pause: Pause) -> str:
-        account = self._fleet.ledger.accounts[pause.account]
-        text = f"It has spent {dollars(account.spent)} of {dollars(account.cap or 0)}, and the "
-        text += "rest cannot pay for another lease. Its results are kept."
-        if pause.to_finish is None:
-            return f"{text} Repeat the command with a larger --budget."
-        if not pause.measured:
-            text += f" No speed is known yet, and one node needs {dollars(pause.to_finish)}:"
-        else:
-            text += f" Finishing would cost about {dollars(pause.to_finish)} more:"
-        budget = math.ceil((account.spent + 1.1 * pause.to_finish) / CENT) * CENT / 1e6
-        return f"{text} repeat the command with --budget {budget:.2f} or more."
 
     def _add_status(self, status: dict[str, Any]) -> None:
         fleet = self._fleet

@@ -33,7 +33,7 @@ from .accounts import Accounts, spend_by_pool
 from .clock import Clock
 from .estimates import Estimates
 from .meter import Meter
-from .report import Report
+from .report import Report, pause_text
 from .settings import read_rules
 from .supplier import LISTING, Supplier
 from .survey import Survey
@@ -82,7 +82,7 @@ class FleetService:
         self._meter = Meter(self._machine_of)
         self._survey = Survey(hub, fleet, self._meter)
         self._accounts = Accounts(hub, fleet, self._tag)
-        self._report = Report(hub, fleet)
+        Report(hub, fleet)
         self._suppliers: dict[tuple[str, str], Supplier] = {}  # by pool and earlier tag
         self._tokens = set(books.rentals)
         self._saved_changes = 0
@@ -212,7 +212,8 @@ class FleetService:
     def _stop_job(self, run: JobRun, order: Pause | GiveUp) -> None:
         if isinstance(order, GiveUp):
             return run.end("failed", order.error)
-        return run.end("paused", self._report.pause_text(order))
+        account = self.fleet.ledger.accounts[order.account]
+        return run.end("paused", pause_text(order, account, run.wasted(account.spent)))
 
     def _say(self, account: str, text: str, level: int = logging.INFO) -> None:
         log.log(level, "%s", text)
