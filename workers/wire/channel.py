@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .tls import Cipher
 
 READ_BYTES = 1 << 16  # larger reads make the allocator call mmap for every message
+LEND_FROM_BYTES = 1 << 20
 REST_BYTES = 1 << 20
 FILE_PIECE_BYTES = 1 << 18
 
@@ -103,7 +104,14 @@ class Channel:
         return message
 
     def exchange(self, request: object, reply: type[T], *body: Buffer) -> T:
-        self.send(request, *body)
+        self.write(pack(request, sum(map(len, body))))
+        for piece in [memoryview(each) for each in body]:
+            lent = 0
+            if self.cipher is None and len(piece) >= LEND_FROM_BYTES:
+                from .splicing import lend  # safe here, since the reply shows that it was read
+
+                lent = lend(self.sock, piece)
+            self.write(piece[lent:])
         answer: T = self.expect(reply)
         return answer
 
