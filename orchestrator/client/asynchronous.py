@@ -262,6 +262,7 @@ class AsyncCluster:
         pending = _PendingCall(self._waker, session, ahead)
         pending.call = session.start(route, item, terms, pending._on_done)
         session.send(pending.call)
+        session.connection.attend(pending.call)
         return pending
 
     async def _finish(self, pending: _PendingCall) -> Any:

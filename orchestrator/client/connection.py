@@ -43,7 +43,7 @@ class Connection:
         self.core = core
         self.lock = threading.Lock()  # guards the core
         self.session = 0
-        self.unattended: set[int] = set()  # calls that nobody is blocked on, such as futures'
+        self.unattended: set[int] = set()  # calls whose watchers do not read for them
         self.persistent = 0  # threads that wait for a job, and so for the head without limit
         self._name = name
         self._patience_s = patience_s  # for a head that has gone to come back
@@ -124,9 +124,12 @@ class Connection:
         if not self._to_send.is_set():
             self._to_send.set()
 
-    def attend(self) -> None:
-        """Have the background thread read now."""
-        if not self._to_read.is_set():
+    def attend(self, call: Call) -> None:
+        """Have the background thread read from now until this call's `on_done` has taken it."""
+        self.unattended.add(call.id)
+        if call.on_done is None:  # that has happened, perhaps just now
+            self.unattended.discard(call.id)
+        elif not self._to_read.is_set():
             self._to_read.set()
 
     def wait(self, is_done: Callable[[], bool], for_user: bool = True) -> None:
@@ -170,9 +173,14 @@ class Connection:
                     sys.stderr.write("".join(f"[{each.source}] {line}\n" for line in each.lines))
             for call in to_place:
                 self._place(call)
-            for call in finished:
-                if call.on_done is not None:
-                    call.on_done(call)
+            try:
+                for call in finished:
+                    if call.on_done is not None:
+                        call.on_done(call)
+            except BaseException:  # after Ctrl-C, the next reader settles the rest
+                with self.lock:
+                    core.finished += finished[finished.index(call) :]
+                raise
         if core.ended is not None:
             self._to_send.set()
             self._to_read.set()

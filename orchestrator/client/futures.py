@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from .core import Call
@@ -49,8 +50,18 @@ class CallFuture(concurrent.futures.Future[Any], Recipient):
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._waiters = []
+        self._watchers: list[Any] = []
         self._done_callbacks: list[Any] = []
+
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        """`concurrent.futures.wait` and `as_completed` come here, and read nothing themselves."""
+        self._attend()
+        return self._watchers
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        self._attend()
+        super().add_done_callback(fn)
 
     def cancel(self) -> bool:
         cancelled = super().cancel()
@@ -70,9 +81,16 @@ class CallFuture(concurrent.futures.Future[Any], Recipient):
         return super().exception(0)
 
     def _wait(self, timeout: float | None) -> None:
+        connection, call = self._session.connection, self._call
+        if call is not None and timeout is None:  # reading here saves a hand-over between threads
+            connection.wait(lambda: call.outcome is not None)
         if self._state == "PENDING":
-            self._session.connection.flush()
+            connection.flush()
             concurrent.futures.wait([self], timeout)
+
+    def _attend(self) -> None:
+        if (call := self._call) is not None:
+            self._session.connection.attend(call)
 
     def _settle(self, result: Any, failure: BaseException | None) -> None:
         self._call = None

@@ -153,8 +153,6 @@ class Session:
         else:
             call = core.new_call(route, terms, None, payload.size, form, on_done)
             self._snapshot(call, payload, blocking)
-        if on_done is not None:
-            connection.unattended.add(call.id)
         with connection.lock:
             core.submit(call, time.monotonic())
         if not call.in_flight:
@@ -162,14 +160,12 @@ class Session:
         return call
 
     def send(self, call: Call) -> None:
-        """See to it that a call that nobody will block on gets sent and answered."""
+        """See to it that a call gets sent, though nobody blocks on it."""
         connection = self.connection
         if len(self.core.calls) <= 1:
             connection.flush()
         else:
             connection.flush_soon()  # its neighbours will share the system call
-        if call.on_done is not None:
-            connection.attend()
 
     def wait_until_sent(self, call: Call) -> None:
         """This is where backpressure reaches the producer."""
