@@ -82,7 +82,8 @@ class CallFuture(concurrent.futures.Future[Any], Recipient):
 
     def _wait(self, timeout: float | None) -> None:
         connection, call = self._session.connection, self._call
-        if call is not None and timeout is None:  # reading here saves a hand-over between threads
+        # Reading here saves a hand-over, but a callback could need a lock that this thread holds.
+        if call is not None and timeout is None and not connection.unattended:
             connection.wait(lambda: call.outcome is not None)
         if self._state == "PENDING":
             connection.flush()

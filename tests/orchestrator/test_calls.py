@@ -1,6 +1,8 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -22,6 +24,30 @@ def test_submit_gives_standard_futures(cluster):
     futures = [cluster.submit(double, np.full(3, n)) for n in range(300)]
     assert not concurrent.futures.wait(futures, 60).not_done
     assert [future.result()[0] for future in futures] == list(range(0, 600, 2))
+
+
+def test_a_future_that_nobody_waits_for_is_settled(cluster):
+    assert cluster.submit(echo, 1).result() == 1
+    assert until(cluster.submit(echo, 2).done)
+
+
+def test_ctrl_c_in_one_wait_strands_no_other_future(cluster, monkeypatch):
+    real, interrupted = cluster._session.collect, []
+
+    def collect(call):
+        if not interrupted and threading.current_thread() is threading.main_thread():
+            interrupted.append(call)
+            raise KeyboardInterrupt
+        return real(call)
+
+    monkeypatch.setattr(cluster._session, "collect", collect)
+    together = orc.stage(lambda ns: ns, name="together", batch=orc.Batch(4, wait="1h"))
+    while not interrupted:  # the background thread may read a round's answers first
+        futures = [cluster.submit(together, n) for n in range(4)]
+        with contextlib.suppress(KeyboardInterrupt):
+            futures[0].result()
+        assert [future.result(60) for future in futures] == [0, 1, 2, 3]
+        cluster.status()
 
 
 def test_futures_callback_may_call_the_cluster_again(cluster):
