@@ -88,7 +88,7 @@ def peak_memory(folder: Path, rows: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=400_000, help="4 KiB each")
+    parser.add_argument("--rows", type=int, default=300_000, help="4 KiB each")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, help="where the scratch files go")
     parser.add_argument("--half", type=int, help=argparse.SUPPRESS)

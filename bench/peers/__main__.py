@@ -84,7 +84,7 @@ def _memory(pid: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=sorted({r.workload for r in report.ROWS}))
     parser.add_argument("--sides", nargs="+", choices=SIDES)
     parser.add_argument("--output", type=Path, default=ROOT / ".cache/bench")
