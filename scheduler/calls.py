@@ -6,12 +6,12 @@ from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 from .catalog import Catalog
-from .effects import Status
 from .events import Cancelled, Outcome, OwnerGone, Submitted
 from .limits import size_text
 from .queues import Call, Queue
 from .specs import DEFAULT_PRIORITY, Conflict, Refused, Route
 from .state import Execution, Instance, Leg, Stage, World
+from .status import Status
 
 
 class Runners(Protocol):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from typing import TYPE_CHECKING
 
 import attrs
@@ -11,21 +10,6 @@ from .specs import StageSpec
 
 if TYPE_CHECKING:
     from .state import Execution
-
-
-class Status(enum.IntEnum):
-    """How a call or a span ended. The numbers are part of the wire protocol."""
-
-    OK = 0
-    RAISED = 1
-    LOST = 2  # a large input could not be read, so the sender should send it again
-    SKIPPED = 3  # taken back before it started
-    CRASHED = 4
-    TIMEOUT = 5
-    FULL = 6
-    REFUSED = 7
-    INVALID = 8
-    CANCELLED = 9
 
 
 class Effect:

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from .calls import Calls
 from .catalog import Catalog
-from .effects import Execute, Recall, Status, StopInstance
+from .effects import Execute, Recall, StopInstance
 from .events import Finished
 from .jobs import Jobs
 from .queues import Batch
 from .state import Execution, Instance, Leg, Node, Seat, Stage, World
+from .status import Status
 
 SPEED_MEMORY = 0.7  # the weight of the past in an instance's measured speed
 TIMER_LATENESS_S = 0.005  # made up for, or a high rate would never be reached

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from .calls import Runners, crash_text, forgive, step_text
 from .catalog import Catalog, chain
-from .effects import JobBroken, Produced, RowCrashed, Status
+from .effects import JobBroken, Produced, RowCrashed
 from .events import Finished, JobEnded, JobHeld, JobStarted, RowsLost
 from .specs import Conflict
 from .state import Instance, Job, Leg, Span, Stage, World
+from .status import Status
 
 MAX_CHUNK_ROWS = 1 << 18
 MAX_SPANS_PER_CHUNK = 64

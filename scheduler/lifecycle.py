@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .catalog import Catalog, in_use
 from .deployments import Deployments
-from .effects import Drained, Notice, Status
+from .effects import Drained, Notice
 from .events import (
     InstanceExited,
     InstanceLoaded,
@@ -18,6 +18,7 @@ from .executions import Executions
 from .limits import CPU, Account
 from .placement import Placement
 from .state import Instance, Node, Stage, World
+from .status import Status
 
 
 class Lifecycle:

@@ -11,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from orchestrator.scheduler.effects import Status
+from orchestrator.scheduler.status import Status
 
 from .blobs import BlobLost
 from .blocks import Block, BlockWriter

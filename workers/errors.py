@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -62,6 +61,8 @@ for _kind in BY_NAME.values():
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, with a space before it; or nothing."""
     folded = {choice.casefold(): choice for choice in choices}
+    import difflib  # late, since every command imports this module
+
     near = difflib.get_close_matches(word.casefold(), folded, n=1)
     return f" Did you mean {folded[near[0]]!r}?" if near else ""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.scheduler.effects import Status
+from orchestrator.scheduler.status import Status
 
 from . import values
 from .blobs import INLINE_BYTES, open_for_writing

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from orchestrator.scheduler.effects import Status
+from orchestrator.scheduler.status import Status
 
 from . import device
 from .blobs import BlobLost, allow_many_descriptors

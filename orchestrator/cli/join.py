@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import TYPE_CHECKING
 
 import click
@@ -44,6 +43,8 @@ def join(
     With HOST:PORT, the token comes from $ORCHESTRATOR_TOKEN. The worker needs only to reach that
     port, and stays until it is drained or the cluster is shut down.
     """
+    import logging
+
     from orchestrator.client.locate import locate
     from orchestrator.workers.agent import AgentConfig, run_agent
     from orchestrator.workers.units import capacity, check_name

@@ -7,7 +7,6 @@ background thread reads when nobody else does, and another sends what was left f
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import sys
 import threading
@@ -22,8 +21,6 @@ from orchestrator.workers.wire.endpoint import Endpoint
 from orchestrator.workers.wire.frames import MAX_BATCH_BYTES, ProtocolError
 
 from .core import Call, Core
-
-log = logging.getLogger(__name__)
 
 TICK_S = 0.02
 IDLE_TICK_S = 0.25

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
-from orchestrator.scheduler.effects import Status
+from orchestrator.scheduler.status import Status
 from orchestrator.scheduler.timers import Timer, Timers
 from orchestrator.workers import errors
 from orchestrator.workers.wire import messages as m

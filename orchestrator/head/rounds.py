@@ -11,8 +11,8 @@ import attrs
 import trio
 
 from orchestrator.scheduler import events
-from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.specs import JOB_PRIORITY, StageSpec
+from orchestrator.scheduler.status import Status
 from orchestrator.workers import averaging, values
 from orchestrator.workers.blobs import INLINE_BYTES, BlobLost
 from orchestrator.workers.courier import Courier

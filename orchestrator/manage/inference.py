@@ -21,7 +21,7 @@ from orchestrator.head.blobs import Cargo, Held
 from orchestrator.head.hub import until
 from orchestrator.head.sessions import Answers
 from orchestrator.scheduler import events
-from orchestrator.scheduler.effects import Status
+from orchestrator.scheduler.status import Status
 from orchestrator.workers.blobs import INLINE_BYTES, BlobLost
 from orchestrator.workers.errors import Error
 

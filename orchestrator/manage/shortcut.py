@@ -12,7 +12,7 @@ import trio
 
 from orchestrator.head.hub import Hub
 from orchestrator.head.loans import Loans
-from orchestrator.scheduler.effects import Status
+from orchestrator.scheduler.status import Status
 from orchestrator.workers.blobs import INLINE_BYTES, BlobLost, host_key
 from orchestrator.workers.direct import IDLE_S, EndLoan, Kind, Pipes
 from orchestrator.workers.mappings import open_blob

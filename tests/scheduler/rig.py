@@ -9,9 +9,9 @@ import attrs
 
 from orchestrator.scheduler import effects, events, loans
 from orchestrator.scheduler.core import Scheduler
-from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.explain import why_job, why_stage
 from orchestrator.scheduler.specs import Capacity, LaneSpec, NodeSpec, Settings, StageSpec
+from orchestrator.scheduler.status import Status
 
 
 @attrs.frozen

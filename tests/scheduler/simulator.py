@@ -12,8 +12,8 @@ from collections import Counter
 import attrs
 
 from orchestrator.scheduler import effects, events, loans
-from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.specs import Batching, Gpu, LaneSpec, NodeSpec, QueuePolicy, Refused
+from orchestrator.scheduler.status import Status
 
 from . import invariants
 from .rig import Body, Rig, capacities, stage

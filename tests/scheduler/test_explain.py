@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator.scheduler import effects, events
-from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.explain import why_job
 from orchestrator.scheduler.specs import Batching, Gpu, NodeSpec
+from orchestrator.scheduler.status import Status
 
 from .rig import Body, Rig, stage
 

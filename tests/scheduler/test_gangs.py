@@ -11,6 +11,7 @@ from orchestrator.scheduler import effects, events, gangs
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.gang_layout import GangSpec, Part
 from orchestrator.scheduler.specs import Gpu, NodeSpec, Refused, Settings, StageSpec
+from orchestrator.scheduler.status import Status
 
 STAGE = (StageSpec("work", "work"),)
 
@@ -109,7 +110,7 @@ class Simulation:
     def _execute(self, execution):
         instance, seconds = execution.instance.id, self.call_s()
         self._free_at[instance] = max(self.now, self._free_at.get(instance, 0)) + seconds
-        outcomes = [(effects.Status.OK, b"", 1, 0)] * len(execution.calls)
+        outcomes = [(Status.OK, b"", 1, 0)] * len(execution.calls)
         finished = events.Finished(instance, execution.id, outcomes, seconds)
         self.later(self._free_at[instance] - self.now, self.tell, finished)
 

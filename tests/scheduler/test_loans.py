@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator.scheduler import effects, events
-from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.loans import LoanAbandoned
 from orchestrator.scheduler.specs import Batching, Gpu, NodeSpec
+from orchestrator.scheduler.status import Status
 
 from .rig import Rig, stage
 

@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.scheduler import effects, events
-from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.specs import Conflict, Gpu, NodeSpec
+from orchestrator.scheduler.status import Status
 
 from .rig import Body, Rig, stage
 

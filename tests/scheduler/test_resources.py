@@ -3,8 +3,8 @@
 import pytest
 
 from orchestrator.scheduler import events
-from orchestrator.scheduler.effects import Status
 from orchestrator.scheduler.specs import Batching, Conflict, Gpu, LaneSpec, NodeSpec, Refused
+from orchestrator.scheduler.status import Status
 
 from .rig import Rig, capacities, stage
 
