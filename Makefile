@@ -11,7 +11,7 @@ demo: $(VENV)/.demo ## Classify handwritten digits on a local cluster
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test ## Run the tests that need no outside service
-	$(BIN)/python -m pytest -q -n 3
+	$(BIN)/python -m pytest -q -n 4 --dist worksteal
 
 lint: $(VENV)/.test ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
