@@ -26,6 +26,7 @@ ENVIRONMENTS = {
 }
 SIDES = {  # its module, and that module's argument
     "ours": ("ours",),
+    "ours, named": ("ours", "named"),
     "ours, tcp": ("ours", "tcp"),
     "ours, http": ("ours", "http"),
     "ray serve": ("ray", "serve"),

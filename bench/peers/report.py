@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 PEERS = ("mosec", "triton", "dask", "ray", "ray serve")
+NAMED = ("ours, named",)  # with the management port and its metrics, which a private cluster lacks
 
 Figures = dict[str, dict[str, list[float]]]  # by workload, by side
 
@@ -29,12 +30,12 @@ ROWS = (
         PEERS,
         1,
         True,
-        ("ours, tcp", "socket"),
+        (*NAMED, "ours, tcp", "socket"),
     ),
-    Row("Small calls", "calls/s", "small", "ours", PEERS, 1.5),
-    Row("Batched model", "calls/s", "model", "ours", PEERS, 1.1),
-    Row("1 MiB arrays", "MB/s", "1MiB", "ours", PEERS, 2),
-    Row("16 MiB arrays, one host", "MB/s", "16MiB", "ours", ("ray",), 1.5, shown=PEERS),
+    Row("Small calls", "calls/s", "small", "ours", PEERS, 1.5, shown=NAMED),
+    Row("Batched model", "calls/s", "model", "ours", PEERS, 1.1, shown=NAMED),
+    Row("1 MiB arrays", "MB/s", "1MiB", "ours", PEERS, 2, shown=NAMED),
+    Row("16 MiB arrays, one host", "MB/s", "16MiB", "ours", ("ray",), 1.5, shown=NAMED + PEERS),
     Row("16 MiB arrays over plain TCP", "MB/s", "16MiB", "ours, tcp", ("socket",), 0.8),
     Row("Small calls over HTTP", "calls/s", "small", "ours, http", ("triton",), 1),
     Row("Latency from tritonclient", "µs", "stock", "ours, http", ("triton",), 1, True),

@@ -1,4 +1,4 @@
-"""This orchestrator, through its public API. A second argument may be `tcp` or `http`."""
+"""This orchestrator, through its public API. A second argument may be `named`, `tcp` or `http`."""
 
 import contextlib
 import json
@@ -44,12 +44,13 @@ class Native:
 
 
 @contextlib.contextmanager
-def launched() -> Iterator[Path]:
-    """A named cluster that shares no memory with this process, as if it were on another host."""
+def launched(apart: bool) -> Iterator[Path]:
+    """A named cluster, which keeps metrics. Apart, it shares no memory with this process."""
     command = [sys.executable, "-m", "orchestrator"]
     with tempfile.TemporaryDirectory() as state:
         flags = f"--detach --port 0 --manage-port 0 --cpus {measure.WORKERS} --state-dir".split()
-        subprocess.run(["unshare", "--ipc", *command, "launch", *flags, state], check=True)
+        prefix = ["unshare", "--ipc"] if apart else []
+        subprocess.run([*prefix, *command, "launch", *flags, state], check=True)
         try:
             yield Path(state, "cluster.json")
         finally:
@@ -64,8 +65,8 @@ def start(model: str) -> Iterator[measure.Side]:
             cluster.deploy(STAGES[model])
             yield Native(cluster)
         return
-    with launched() as file, orc.connect(file) as cluster:
-        if way == "tcp":
+    with launched(apart=way != "named") as file, orc.connect(file) as cluster:
+        if way != "http":
             cluster.deploy(STAGES[model])
             yield Native(cluster)
         else:
