@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import concurrent.futures
 import contextlib
 import threading
@@ -12,13 +13,14 @@ from .core import Call
 from .session import AGAIN, Session
 
 
-class Recipient:
+class Recipient(abc.ABC):
     """Takes a call's result or error, once. Its `_on_done` is the call's."""
 
     _session: Session
 
+    @abc.abstractmethod
     def _settle(self, result: Any, failure: BaseException | None) -> None:
-        raise NotImplementedError
+        """Hand on the result, or the failure if there is one."""
 
     def _on_done(self, call: Call) -> None:
         if type(call.outcome) is not bytes and self._session.is_remote(call):
