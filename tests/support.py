@@ -67,6 +67,14 @@ class Launched:
         self._processes = []
         self._clients = []
 
+    @contextlib.contextmanager
+    def running(self):
+        try:
+            self.start()
+            yield self
+        finally:
+            self.stop()
+
     def start(self):
         """Start the head, or start it again on the same state folder."""
         self.file.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,10 +26,8 @@ def eager(monkeypatch):
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
-    launched = Launched(tmp_path_factory.mktemp("loans") / "state", ["--cpus", 1])
-    launched.start()
-    yield launched
-    launched.stop()
+    with Launched(tmp_path_factory.mktemp("loans") / "state", ["--cpus", 1]).running() as launched:
+        yield launched
 
 
 @pytest.fixture
@@ -155,6 +154,18 @@ def test_undeploying_waits_for_the_running_call_and_refuses_the_next(
     with pytest.raises(orc.Unschedulable, match="No stage is deployed"):
         borrower.call({})
     until(lambda: not is_alive(runner), "it to unload", within_s=30)
+
+
+def test_fan_in_waits_for_the_running_call(launch, gate, threads):
+    head = launch("--cpus", 1, "--fan-in", 1)
+    running = threads.submit(Borrower(head.connect(), "last").call_lent, gate.order("last"))
+    runner = gate.runner()
+    head.connect().finish()
+    with pytest.raises(subprocess.TimeoutExpired):
+        head.head.wait(1.5)
+    gate.open()
+    assert running.result()["pid"] == runner.pid
+    assert head.head.wait(60) == 0
 
 
 def test_new_code_takes_the_next_call_and_the_old_finishes_its_own(borrower, other, gate, threads):

@@ -25,10 +25,8 @@ def gathered(size, collate="stack"):
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     flags = ["--cpus", "4", "--resource", "r1:4", "--resource", "r2:2"]
-    launched = Launched(tmp_path_factory.mktemp("scheduling") / "state", flags)
-    launched.start()
-    yield launched
-    launched.stop()
+    with Launched(tmp_path_factory.mktemp("scheduling") / "state", flags).running() as launched:
+        yield launched
 
 
 @pytest.fixture

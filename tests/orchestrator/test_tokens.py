@@ -29,13 +29,9 @@ def named(tmp_path_factory):
     def eights(items):
         return items
 
-    launched = Launched(tmp_path_factory.mktemp("tokens") / "state", ["--cpus", 1])
-    try:
-        launched.start()
+    with Launched(tmp_path_factory.mktemp("tokens") / "state", ["--cpus", 1]).running() as launched:
         launched.connect().deploy(eights)
         yield launched
-    finally:
-        launched.stop()
 
 
 def endpoint(named, token):

@@ -7,9 +7,7 @@ from tests.support import Launched
 @pytest.fixture(scope="session")
 def port(tmp_path_factory):
     """A named cluster that tests share. Each deploys under names of its own."""
-    launched = Launched(tmp_path_factory.mktemp("manage") / "state", ["--cpus", "4"])
-    try:
-        launched.start()
+    with Launched(
+        tmp_path_factory.mktemp("manage") / "state", ["--cpus", "4"]
+    ).running() as launched:
         yield Port(launched)
-    finally:
-        launched.stop()
